@@ -1,0 +1,1 @@
+"""The TensorFlow ops, their gradients, and the back ends that run formulas."""

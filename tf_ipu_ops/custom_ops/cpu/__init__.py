@@ -1,0 +1,1 @@
+"""The CPU back end: kernels become LLVM vector code, which a small C++ shim launches."""

@@ -1,0 +1,1 @@
+"""The graph pass: patterns, fusion and in-place selection."""

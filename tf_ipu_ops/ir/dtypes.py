@@ -1,0 +1,18 @@
+"""Element types, under the names that TensorFlow and NumPy give them."""
+
+from __future__ import annotations
+
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
+SIGNED = ("int8", "int16", "int32", "int64")
+UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
+INTEGERS = (*SIGNED, *UNSIGNED)
+NUMBERS = (*FLOATS, *INTEGERS)
+ALL = (*NUMBERS, "bool")
+
+ITEMSIZE = {"bool": 1, **{name: int("".join(filter(str.isdigit, name))) // 8 for name in NUMBERS}}
+
+
+def working_type(dtype: str) -> str:
+    """The type in which arithmetic on `dtype` is done: float32 for the half types."""
+    return "float32" if dtype in HALVES else dtype

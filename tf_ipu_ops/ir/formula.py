@@ -1,0 +1,172 @@
+"""Formulas: scalar DAGs over the primitives.
+
+Equal expressions are one object, so common subexpressions are shared by construction. `==` builds a
+comparison like the other operators: test identity with `is`, and keep expressions in sets and dicts.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import Any, Callable, Iterable, Mapping, Sequence, Union
+
+from tf_ipu_ops.ir import dtypes
+from tf_ipu_ops.ir.primitives import PRIMITIVES
+
+Operand = Union["Expr", float, int, bool]
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
+
+
+class FormulaError(TypeError):
+    """A formula asks for something that the primitives cannot express."""
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Expr, Operand], Expr]:
+    if reflected:
+        return lambda self, other: apply(op, other, self)
+    return lambda self, other: apply(op, self, other)
+
+
+class Expr:
+    """One node: a primitive, or `input`, `const`, `cast` or `select`.
+
+    `value` is an input's position or a constant's number, which is rounded to `dtype` where it is used.
+    """
+
+    __slots__ = ("__weakref__", "args", "dtype", "op", "value")
+    __array_priority__ = 1000  # NumPy scalars defer to the reflected operators.
+    op: str
+    args: tuple[Expr, ...]
+    dtype: str
+    value: Any
+
+    def __new__(cls, op: str, args: tuple[Expr, ...], dtype: str, value: Any = None) -> Expr:
+        key = (op, dtype, repr(value), *map(id, args))  # repr tells -0.0 from 0.0, and equates NaNs.
+        with _interning:
+            node = _interned.get(key)
+            if node is None:
+                node = _interned[key] = super().__new__(cls)
+                node.op, node.args, node.dtype, node.value = op, args, dtype, value
+        return node
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __lshift__, __rshift__ = _operator("xor"), _operator("shl"), _operator("shr")
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
+    def __bool__(self) -> bool:
+        raise FormulaError(
+            "A formula cannot branch in Python, because it is traced once for all elements. Write "
+            "`where(condition, a, b)` for `if`, `&`, `|` and `~` for `and`, `or` and `not`, and "
+            "`maximum` and `minimum` for `max` and `min`."
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} {self.op}{'' if self.value is None else f' {self.value!r}'}>"
+
+
+def placeholder(position: int, dtype: str) -> Expr:
+    """The formula's input number `position`."""
+    return Expr("input", (), dtype, position)
+
+
+def const(value: float, dtype: str) -> Expr:
+    if dtype in dtypes.FLOATS:
+        return Expr("const", (), dtype, float(value))
+    if not float(value).is_integer():
+        raise FormulaError(f"The constant {value!r} is not a value of {dtype}.")
+    return Expr("const", (), dtype, bool(value) if dtype == "bool" else int(value))
+
+
+def cast(x: Expr, dtype: str) -> Expr:
+    return x if x.dtype == dtype else Expr("cast", (x,), dtype)
+
+
+def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    """`if_true` where `condition` holds. The other branch's NaN or infinity has no effect."""
+    if not isinstance(condition, Expr) or condition.dtype != "bool":
+        raise FormulaError(f"`where` needs a comparison as its condition, but received {condition!r}.")
+    branches = _unify("where", (if_true, if_false))
+    return Expr("select", (condition, *branches), branches[0].dtype)
+
+
+def apply(op: str, *operands: Operand) -> Expr:
+    """The primitive `op` of `operands`. Python numbers take the type of the expression beside them."""
+    primitive = PRIMITIVES[op]
+    args = _unify(op, operands)
+    if len(args) != primitive.arity:
+        raise FormulaError(f"`{op}` takes {primitive.arity} operands, but received {len(args)}.")
+    if args[0].dtype not in primitive.dtypes:
+        raise FormulaError(f"`{op}` is not defined for {args[0].dtype}.")
+    return Expr(op, args, "bool" if primitive.returns_bool else args[0].dtype)
+
+
+def _unify(op: str, operands: Sequence[Operand]) -> tuple[Expr, ...]:
+    types = {x.dtype for x in operands if isinstance(x, Expr)}
+    if len(types) != 1:
+        raise FormulaError(f"`{op}` needs operands of one dtype, but received {list(operands)}.")
+    (dtype,) = types
+    return tuple(x if isinstance(x, Expr) else const(x, dtype) for x in operands)
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every node under `roots`, once, operands before their users."""
+    order: dict[Expr, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order[node] = None
+        elif node not in order:
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+    return list(order)
+
+
+def rewrite(roots: Sequence[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:
+    """Rebuilds `roots` from the leaves up; `rule` sees each node with its operands already rewritten."""
+    new: dict[Expr, Expr] = {}
+    for node in walk(roots):
+        new[node] = rule(Expr(node.op, tuple(new[arg] for arg in node.args), node.dtype, node.value))
+    return [new[root] for root in roots]
+
+
+def substitute(roots: Sequence[Expr], inputs: Sequence[Expr] | Mapping[int, Expr]) -> list[Expr]:
+    """`roots` with input number i replaced by `inputs[i]`."""
+    return rewrite(roots, lambda node: inputs[node.value] if node.op == "input" else node)
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """A function from scalars of `input_dtypes` to the scalars `outputs`."""
+
+    input_dtypes: tuple[str, ...]
+    outputs: tuple[Expr, ...]
+
+    def __call__(self, *args: Expr) -> list[Expr]:
+        return substitute(self.outputs, args)
+
+    def resolved(self, precise: bool) -> Formula:
+        """This formula with each `refined` node replaced by its precise or its plain operand."""
+        outputs = rewrite(self.outputs, lambda node: node.args[precise] if node.op == "refined" else node)
+        return Formula(self.input_dtypes, tuple(outputs))

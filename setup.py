@@ -1,4 +1,4 @@
-"""Metadata is in setup.cfg. If TF_IPU_OPS_WHEEL_SHIM names a built shim, as `make wheel` has it, the wheel carries it."""
+"""Metadata is in setup.cfg. The wheel carries the built shim that TF_IPU_OPS_WHEEL_SHIM names, if any."""
 
 import os
 import shutil

@@ -36,21 +36,22 @@ class Target:
         return 16 if self.is_x86 and not self.has("avx512f") else 32
 
 
-_SSE2 = "+sse,+sse2"
-_SSE4 = f"{_SSE2},+sse3,+ssse3,+sse4.1,+sse4.2"
-_AVX2 = f"{_SSE4},+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
+_AVX2 = "+sse,+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
 _AVX512 = f"{_AVX2},+avx512f,+avx512cd,+avx512bw,+avx512dq,+avx512vl"
+_NEON = "+neon,+fp-armv8"
 
 NAMED = {
     target.cpu: target
     for target in (
-        Target("x86_64-unknown-linux-gnu", "x86-64", _SSE2),
-        Target("x86_64-unknown-linux-gnu", "nehalem", _SSE4),
         Target("x86_64-unknown-linux-gnu", "haswell", _AVX2),
         Target("x86_64-unknown-linux-gnu", "skylake-avx512", _AVX512),
-        Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+fp-armv8"),
+        Target("aarch64-unknown-linux-gnu", "neoverse-n1", _NEON),
     )
 }
+
+
+class UnsupportedTargetError(ValueError):
+    """Generated code cannot run here. The message says why."""
 
 
 def host() -> Target:
@@ -63,9 +64,14 @@ def _resolve(name: str) -> Target:
     import llvmlite.binding as llvm  # Loading LLVM takes time, and it is absent where the back end is off.
 
     native = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
-    if not name:
-        return native
+    if native.triple.startswith("aarch64"):  # Its vectors are in the architecture, so LLVM may not list them.
+        native = dataclasses.replace(native, features=f"{native.features},{_NEON}".lstrip(","))
     runnable = [cpu for cpu, target in NAMED.items() if target.enabled_features <= native.enabled_features]
-    if name not in runnable:
-        raise ValueError(f"TF_IPU_OPS_CPU must be one of {runnable}, which this machine can run. Received: {name!r}")
-    return dataclasses.replace(NAMED[name], triple=native.triple)
+    if not runnable:
+        raise UnsupportedTargetError(
+            f"Generated code needs x86-64 with AVX2 and FMA, or aarch64. This processor is {native.cpu} "
+            f"({native.triple}). In a virtual machine, pass the host's CPU features through."
+        )
+    if name and name not in runnable:
+        raise UnsupportedTargetError(f"TF_IPU_OPS_CPU must be unset or one of {runnable} here. Received: {name!r}")
+    return dataclasses.replace(NAMED[name], triple=native.triple) if name else native

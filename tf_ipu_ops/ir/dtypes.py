@@ -11,6 +11,7 @@ NUMBERS = (*FLOATS, *INTEGERS)
 ALL = (*NUMBERS, "bool")
 
 ITEMSIZE = {"bool": 1, **{name: int("".join(filter(str.isdigit, name))) // 8 for name in NUMBERS}}
+PRECISION = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}  # Significant bits.
 
 
 def working_type(dtype: str) -> str:

@@ -106,14 +106,14 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     """`if_true` where `condition` holds. The other branch's NaN or infinity has no effect."""
     if not isinstance(condition, Expr) or condition.dtype != "bool":
         raise FormulaError(f"`where` needs a comparison as its condition, but received {condition!r}.")
-    branches = _unify("where", (if_true, if_false))
+    branches = unify("where", (if_true, if_false))
     return Expr("select", (condition, *branches), branches[0].dtype)
 
 
 def apply(op: str, *operands: Operand) -> Expr:
     """The primitive `op` of `operands`. Python numbers take the type of the expression beside them."""
     primitive = PRIMITIVES[op]
-    args = _unify(op, operands)
+    args = unify(op, operands)
     if len(args) != primitive.arity:
         raise FormulaError(f"`{op}` takes {primitive.arity} operands, but received {len(args)}.")
     if args[0].dtype not in primitive.dtypes:
@@ -121,7 +121,8 @@ def apply(op: str, *operands: Operand) -> Expr:
     return Expr(op, args, "bool" if primitive.returns_bool else args[0].dtype)
 
 
-def _unify(op: str, operands: Sequence[Operand]) -> tuple[Expr, ...]:
+def unify(op: str, operands: Sequence[Operand]) -> tuple[Expr, ...]:
+    """`operands` as expressions of one dtype."""
     types = {x.dtype for x in operands if isinstance(x, Expr)}
     if len(types) != 1:
         raise FormulaError(f"`{op}` needs operands of one dtype, but received {list(operands)}.")

@@ -1,1 +1,19 @@
-"""Custom ops and a graph pass that make TensorFlow models faster and leaner."""
+"""Custom ops and a graph pass that make TensorFlow models faster and leaner.
+
+Every op of the table is a function here (`relu`, `gelu`, `pow`, ...) and a Keras layer in `layers`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable
+
+from tf_ipu_ops import functions, layers
+from tf_ipu_ops.functions import elementwise
+
+globals().update(functions.FUNCTIONS)
+__all__ = ["elementwise", "layers"]
+__all__ += functions.FUNCTIONS
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Callable[..., Any]: ...

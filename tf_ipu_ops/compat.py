@@ -1,0 +1,78 @@
+"""Version differences, and every private TensorFlow import."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, Callable, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework import attr_value_pb2
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import ops
+
+pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")  # In 2.6 a function hides the module.
+
+TF_VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
+
+keras = tf.keras  # Keras 3; tf_keras under TF_USE_LEGACY_KERAS=1; Keras 2.6 on TensorFlow 2.6.
+KERAS_3 = hasattr(keras, "KerasTensor")
+
+EagerTensor = ops.EagerTensor
+eager_context = context.context
+
+if TF_VERSION >= (2, 13):
+    from tensorflow.python.eager.record import stop_recording as stop_recording
+else:
+    from tensorflow.python.eager.tape import stop_recording as stop_recording  # type: ignore[no-redef]
+
+nothing_records: Callable[[], bool] = pywrap_tfe.TFE_Py_TapeSetIsEmpty
+
+
+def is_watched(x: tf.Tensor) -> bool:
+    """Whether a gradient tape or a forward accumulator follows `x`."""
+    return bool(pywrap_tfe.TFE_Py_TapeSetPossibleGradientTypes([x]))
+
+
+def record(name: str, y: tf.Tensor, operands: Sequence[tf.Tensor], backward: Callable[[tf.Tensor], Any]) -> None:
+    """Puts one step on the active tapes and accumulators, which keep no tensor alive but through `backward`."""
+    pywrap_tfe.TFE_Py_TapeSetRecordOperation(name, [y], list(operands), backward, None)
+
+
+def execute_unrecorded(op_type: str, inputs: list[tf.Tensor], attributes: tuple[Any, ...], ctx: Any) -> tf.Tensor:
+    """Runs a raw op eagerly, unseen by tapes: they would keep all of a custom op's inputs and outputs."""
+    return execute.execute(op_type, 1, inputs, attributes, ctx)[0]
+
+
+def set_string_attribute(node: tf.Operation, name: str, value: str) -> None:
+    node._set_attr(name, attr_value_pb2.AttrValue(s=value.encode()))
+
+
+def gradient_function(node: tf.Operation) -> Any:
+    """The function that differentiates `node`, or None if this process has none."""
+    try:
+        return ops.get_gradient_function(node)
+    except LookupError:
+        return None
+
+
+def extend_vectorizer(op_type: str, convert: Callable[[Any], Any]) -> None:
+    """Lets `convert` vectorize nodes of `op_type`. Where it returns None, TensorFlow's converter does."""
+    stock = pfor._pfor_converter_registry[op_type]
+    pfor._pfor_converter_registry[op_type] = lambda inputs: convert(inputs) or stock(inputs)
+
+
+def stacked(x: tf.Tensor) -> Any:
+    """`x` as a vectorizer's result whose first axis runs over the iterations."""
+    return pfor.wrap(x, True)
+
+
+def is_keras_tensor(x: object) -> bool:
+    """Whether `x` is a symbolic value of a functional model. Keras 2 does not export the class."""
+    return any(cls.__name__ == "KerasTensor" for cls in type(x).__mro__)
+
+
+def skip_autograph(function: Any) -> Any:
+    """Keeps AutoGraph out of `function`, without the wrapper that `do_not_convert` costs every eager call."""
+    function.autograph_info__ = None
+    return function

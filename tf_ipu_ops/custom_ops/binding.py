@@ -1,0 +1,144 @@
+"""Applies an op to tensors: chooses its route, and gives TensorFlow the table's gradients.
+
+Eagerly, an op is the custom op. In a trace it is its stock form, closed by a *mark*: an IdentityN of the result and
+the operands, which names the op and carries its gradient. So whatever stores or compiles a trace finds stock ops only,
+and the pass replaces a mark only in the graph that executes. Gradients are ops too, so they have any order.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+import zlib
+from typing import AbstractSet, Any, Callable, Sequence
+
+import tensorflow as tf
+
+from tf_ipu_ops import compat
+from tf_ipu_ops.custom_ops import broadcasting, eager, stock
+from tf_ipu_ops.custom_ops.operands import check
+from tf_ipu_ops.ir import serialize
+from tf_ipu_ops.ops import Gradient, Op
+
+NAME_ATTRIBUTE = "_ipu_op"
+FORMULA_ATTRIBUTE = "_ipu_formula"
+
+before_first_mark: list[Callable[[], None]] = []
+"""Each is called once, before the next op is traced: whoever replaces marks gets ready here."""
+
+Positions = AbstractSet[int]
+_NONE: Positions = frozenset()
+_mark_numbers = itertools.count()
+_dumps = functools.lru_cache(maxsize=1024)(serialize.dumps)
+
+
+def apply(op: Op, operands: Sequence[tf.Tensor], constant: Positions = _NONE, full: Positions = _NONE) -> tf.Tensor:
+    """`op` of dense tensors. The `constant` ones get no gradient; the `full` ones have the result's shape."""
+    context = compat.eager_context()
+    if context.executing_eagerly():
+        y = eager.run(op, operands, context)
+    else:
+        with tf.name_scope(op.name):
+            # A tensor from outside the graph must be captured while the tapes still look on.
+            operands = [tf.identity(x) for x in operands]
+            with compat.stop_recording():
+                y = _trace(op, operands, constant, full)
+    if not compat.nothing_records() and y.dtype.is_floating:
+        unwatched = {i for i, x in enumerate(operands) if not compat.is_watched(x)}
+        if len(unwatched) < len(operands):
+            compat.record(op.name, y, operands, _Pullback(op, operands, y, constant, full, unwatched))
+    return y
+
+
+def _trace(op: Op, operands: list[tf.Tensor], constant: Positions, full: Positions) -> tf.Tensor:
+    check(op, [x.dtype for x in operands], [x.shape for x in operands])
+    dtype = operands[0].dtype
+    while before_first_mark:
+        before_first_mark.pop()()
+    formula = op.formula(dtype.name)
+    (y,) = stock.evaluate(formula, operands)
+    node = tf.identity_n([y, *operands])[0].op
+    text = _dumps(formula)
+    compat.set_string_attribute(node, NAME_ATTRIBUTE, op.name)
+    compat.set_string_attribute(node, FORMULA_ATTRIBUTE, text)
+    if dtype.is_floating and not getattr(node.graph, "is_saved_ipu_gradient", False):
+        # A SavedModel stores one gradient function a name, so each mark has its own. The checksum keeps a name in a
+        # graph from another process from meaning another op in this one.
+        name = (
+            f"Ipu{op.name}-{zlib.crc32(f'{text}{sorted(constant)}{sorted(full)}'.encode()):08x}-{next(_mark_numbers)}"
+        )
+        tf.RegisterGradient(name)(_MarkGradient(op, constant, full, node))
+        compat.set_string_attribute(node, "_gradient_op_type", name)
+    return node.outputs[0]
+
+
+class _Pullback:
+    """Maps the result's gradient to the operands'. It keeps alive only what their formulas read."""
+
+    def __init__(
+        self,
+        op: Op,
+        operands: Sequence[tf.Tensor],
+        y: tf.Tensor,
+        constant: Positions = _NONE,
+        full: Positions = _NONE,
+        skipped: Positions = _NONE,
+    ) -> None:
+        self.constant = constant
+        self.gradients = {i: op.gradient(i) for i in range(op.arity) if i not in constant and i not in skipped}
+        self.reductions = [
+            None if op.arity == 1 or i in full else broadcasting.reduction(operands, i) for i in range(op.arity)
+        ]
+        self.kept: dict[str | int, tf.Tensor] = {}
+        for gradient in filter(None, self.gradients.values()):
+            self.kept.update({read: operands[read] if isinstance(read, int) else y for read in gradient.reads[1:]})
+
+    def __call__(self, dy: tf.Tensor | tf.IndexedSlices) -> list[tf.Tensor | None]:
+        dy = tf.convert_to_tensor(dy) if isinstance(dy, tf.IndexedSlices) else dy
+        results: list[tf.Tensor | None] = [None] * len(self.reductions)
+        for i, gradient in self.gradients.items():
+            dx = self._elementwise(gradient, dy) if gradient else tf.zeros_like(dy)
+            reduce = self.reductions[i]
+            results[i] = reduce(dx) if reduce else dx
+        return results
+
+    def _elementwise(self, gradient: Gradient, dy: tf.Tensor) -> tf.Tensor:
+        reads = gradient.reads
+        constant = {i for i, read in enumerate(reads) if read in self.constant}
+        full = {i for i, read in enumerate(reads) if isinstance(read, str) or not self.reductions[read]}
+        return apply(gradient.op, [dy, *(self.kept[read] for read in reads[1:])], constant, full)
+
+
+class _MarkGradient:
+    """The registered gradient of one mark. TensorFlow never drops it, so it must not keep the graph alive."""
+
+    def __init__(self, op: Op, constant: Positions, full: Positions, node: tf.Operation) -> None:
+        self.op, self.constant, self.full, self.node = op, constant, full, weakref.ref(node)
+        compat.skip_autograph(self)
+
+    def __call__(self, node: Any, dy: tf.Tensor | None, *_: Any) -> list[tf.Tensor | None]:
+        if node is None:  # tf.saved_model.save traces the gradient for the export, but not that gradient's own.
+            node = self.node()
+            tf.compat.v1.get_default_graph().is_saved_ipu_gradient = True
+        if dy is None:
+            return [None] * len(node.inputs)
+        return [None, *_Pullback(self.op, list(node.inputs)[1:], node.outputs[0], self.constant, self.full)(dy)]
+
+
+def _vectorize_mark(inputs: Any) -> list[Any] | None:
+    """A mark under `tf.vectorized_map` is the op on whole batches. TensorFlow's own rule would lose its gradient."""
+    gradient = compat.gradient_function(inputs.op)
+    if not isinstance(gradient, _MarkGradient):
+        return None
+    passed_on = list(inputs.inputs[1:])
+    inputs.expanddim_inputs_for_broadcast()
+    return [compat.stacked(apply(gradient.op, [x.t for x in inputs.inputs[1:]], gradient.constant)), *passed_on]
+
+
+compat.extend_vectorizer("IdentityN", _vectorize_mark)
+
+
+@tf.RegisterGradient(eager.OP_TYPE)
+def _custom_op_gradient(node: tf.Operation, dy: tf.Tensor) -> list[tf.Tensor | None]:
+    return _Pullback(eager.op_of(node.get_attr("kernel")), list(node.inputs), node.outputs[0])(dy)

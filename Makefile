@@ -1,6 +1,5 @@
 # Each target sets up what it needs: .venv with the current TensorFlow, or .venv-ipu with Graphcore's versions.
 PYTHON ?= python3
-PYTHON38 ?= 3.8
 JOBS ?= auto
 SUITE ?= all
 FUZZ_EXAMPLES ?= 5000
@@ -10,9 +9,8 @@ BIN := .venv/bin
 UV := $(BIN)/uv
 MAIN := .venv/.installed
 BENCH := .venv/.installed-bench
-IPU := .venv-ipu/.installed
 
-.PHONY: demo test test-ipu bench fuzz wheel lint setup setup-ipu clean
+.PHONY: demo test test-ipu bench fuzz wheel lint setup clean
 
 demo: setup
 	$(BIN)/python examples/train_digits.py $(ARGS)
@@ -20,8 +18,8 @@ demo: setup
 test: setup
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 
-test-ipu: setup-ipu
-	.venv-ipu/bin/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+test-ipu: setup
+	UV=$(UV) REFERENCE_PYTHON=$(BIN)/python tests/ipu/run $(ARGS)
 
 bench: setup $(BENCH)
 	$(BIN)/python -m benchmarks $(SUITE) $(ARGS)
@@ -40,10 +38,8 @@ lint: setup
 
 setup: $(MAIN)
 
-setup-ipu: $(IPU)
-
 clean:
-	rm -rf .venv .venv-ipu build dist *.egg-info
+	rm -rf .venv .venv-ipu .venv-sdk build dist *.egg-info
 
 $(UV):
 	$(PYTHON) -m venv .venv
@@ -55,10 +51,4 @@ $(MAIN): setup.cfg | $(UV)
 
 $(BENCH): $(MAIN)
 	$(UV) pip install --quiet --python .venv --editable '.[bench]'
-	touch $@
-
-# uv takes a Python 3.8 from PATH (PYENV_VERSION wakes pyenv's), or else downloads one.
-$(IPU): setup.cfg | $(UV)
-	PYENV_VERSION=3.8 $(UV) venv --quiet --allow-existing --python $(PYTHON38) .venv-ipu
-	$(UV) pip install --quiet --python .venv-ipu tensorflow==2.6.3 keras==2.6.0 'protobuf<3.20' --editable '.[test]'
 	touch $@

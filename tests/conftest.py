@@ -41,3 +41,11 @@ def pytest_runtest_setup():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     return (yield from _fail_if_the_pass_fails())
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """Points this process and its children at a cache that does not exist yet, and returns its path."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    monkeypatch.delenv("TF_IPU_OPS_CACHE_MB", raising=False)
+    return tmp_path / "xdg" / "tf_ipu_ops"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Sequence
 
@@ -32,6 +33,7 @@ class Counters:
 counters = Counters()
 _lock = threading.RLock()
 _addresses: dict[str, int] = {}
+_library_numbers = itertools.count()
 
 
 def load(functions: Sequence[str]) -> list[int]:
@@ -63,13 +65,13 @@ def _load(text: str, target: Target) -> int:
             counters.compiled += 1
         else:
             counters.read_from_disk += 1
-        _addresses[name] = _link(code, name)
+        _addresses[name] = _link(code)
     return _addresses[name]
 
 
-def _link(code: bytes, name: str) -> int:
+def _link(code: bytes) -> int:
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(ENTRY_POINT)
-    library = builder.link(_linker(), name)
+    library = builder.link(_linker(), f"kernel{next(_library_numbers)}")
     library.detach()  # Never unloaded: TensorFlow's threads may still be running it while Python exits.
     return library[ENTRY_POINT]
 

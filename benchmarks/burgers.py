@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import io
+import logging
 import os
 
+import keras
 import numpy as np
 
 from benchmarks import timing
@@ -23,6 +25,7 @@ def measure(seconds: float) -> Row:
 
 def _train() -> Row:
     os.environ["DDE_BACKEND"] = "tensorflow"
+    logging.disable(logging.WARNING)  # AutoGraph remarks at length on the lambdas inside DeepXDE.
     with contextlib.redirect_stdout(io.StringIO()):
         models = {form: _model(use_xla=form == "XLA") for form in FUNCTION_FORMS}
         turns = {form: called_as(form, model.train, iterations=ITERATIONS_A_TURN) for form, model in models.items()}
@@ -34,7 +37,6 @@ def _train() -> Row:
 def _model(use_xla: bool):
     """u_t + u u_x = (0.01 / pi) u_xx on [-1, 1], from u = -sin(pi x), with u = 0 at both ends."""
     import deepxde as dde
-    import keras
 
     def residual(points, u):
         u_x, u_t = (dde.grad.jacobian(u, points, j=axis) for axis in (0, 1))

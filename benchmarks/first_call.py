@@ -19,10 +19,11 @@ from tf_ipu_ops.custom_ops.cpu import build
 
 def measure(name: str, seconds: float) -> Row:
     shim = build.shim_path()
-    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, XDG_CACHE_HOME=home):
-        cache.built_file(shim.name, lambda path: shutil.copyfile(shim, path))
-        cold = timing.in_new_process(_first_calls, name, tuple(FUNCTION_FORMS))
-        warm = timing.in_new_process(_first_calls, name, ("ours",))
+    with tempfile.TemporaryDirectory() as home:
+        with mock.patch.dict(os.environ, XDG_CACHE_HOME=home):
+            cache.built_file(shim.name, lambda path: shutil.copyfile(shim, path))
+        cold = timing.in_new_process(_first_calls, home, name, tuple(FUNCTION_FORMS))
+        warm = timing.in_new_process(_first_calls, home, name, ("ours",))
     return {
         "stock": cold["stock"],
         "XLA": cold["XLA"],
@@ -33,7 +34,8 @@ def measure(name: str, seconds: float) -> Row:
     }
 
 
-def _first_calls(name: str, forms: tuple[str, ...]) -> Row:
+def _first_calls(cache_home: str, name: str, forms: tuple[str, ...]) -> Row:
+    os.environ["XDG_CACHE_HOME"] = cache_home
     step = seeded_step(name)
     tf.function(step)()  # Pays for what only a process's first function pays: AutoGraph, thread pools, oneDNN.
     row = {form: timing.elapsed(lambda form=form: FUNCTION_FORMS[form](step)()) for form in forms}

@@ -7,17 +7,18 @@ import functools
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.forms import FUNCTION_FORMS, KERAS_TRAINING, called_as, keras_workload
+from benchmarks.forms import FUNCTION_FORMS, called_as, keras_workload
 from benchmarks.suite import Row, Suite
 
-FULL_BATCHES = 24
+# Enough that the epoch outweighs the input pipeline, which each call of fit builds anew.
+FULL_BATCHES = {"mlp": 150, "transformer": 40, "recommender": 40, "lstm": 60, "separable_cnn": 16}
 
 
 def measure(name: str, seconds: float) -> Row:
     epochs = {}
     for form in FUNCTION_FORMS:
         model, batch = keras_workload(name, form)
-        rows = FULL_BATCHES * batch + batch // 3
+        rows = FULL_BATCHES[name] * batch + batch // 3
         x = np.random.default_rng(0).standard_normal((rows, *model.input_shape[1:]), "float32")
         epochs[form] = called_as(form, model.fit, x, np.arange(rows) % 10, batch, verbose=0, shuffle=False)
     stock, ours = (epochs[form]().history["loss"][0] for form in ("stock", "ours"))
@@ -25,8 +26,8 @@ def measure(name: str, seconds: float) -> Row:
 
 
 SUITE = Suite(
-    f"Milliseconds for a call of `fit` on {FULL_BATCHES} batches and a third of one. `loss difference` is between "
+    "Milliseconds for a call of `fit` on that many batches and a third of one. `loss difference` is between "
     "our first epoch's loss and stock's, relative, from the same seed.",
-    {name: functools.partial(measure, name) for name in KERAS_TRAINING},
+    {f"{name} {count}": functools.partial(measure, name) for name, count in FULL_BATCHES.items()},
     seconds=3,
 )

@@ -53,12 +53,18 @@ def flops(graph: tf.Graph) -> collections.Counter[str]:
     for op in _needed([*(tensor.op for tensor in graph.outputs), *graph.control_outputs]):
         if op.type.endswith(("While", "PartitionedCall")):
             is_loop = op.type.endswith("While")
-            trips = int(tf.get_static_value(op.inputs[1])) if is_loop else 1  # Input 1 is maximum_iterations.
+            trips = _trips(op) if is_loop else 1
             body = graph._get_function(op.get_attr("body" if is_loop else "f").name).graph
             total.update({dtype: trips * count for dtype, count in flops(body).items()})
         elif count := _multiplications(op):
             total[op.outputs[0].dtype.name] += 2 * count
     return total
+
+
+def _trips(loop: tf.Operation) -> int:
+    """The loop's maximum_iterations, which Keras gives as the maximum of a constant."""
+    limit = loop.inputs[1]
+    return int(np.max(tf.get_static_value(limit.op.inputs[0] if limit.op.type == "Max" else limit)))
 
 
 def _needed(roots: Iterable[tf.Operation]) -> Iterator[tf.Operation]:

@@ -21,7 +21,7 @@ def measure(name: str, dtype: str, size: int, seconds: float) -> Row:
     arrays = [random.uniform(low, 2, size).astype(dtype) for low in (0.1, -2)]
     x, y = map(tf.constant, arrays)
     forms = {form: wrap(workloads.KERNELS[name]) for form, wrap in FUNCTION_FORMS.items()}
-    forms["copy"] = tf.function((lambda x, y: (-x, -y)) if name.endswith("+grad") else (lambda x, y: x + y))
+    forms["copy"] = tf.function(lambda x, y: (-x, -y) if name.endswith("+grad") else x + y)
     candidates = {form: functools.partial(function, x, y) for form, function in forms.items()}
     if size > SIZES["1K"] and importlib.util.find_spec("torch"):
         candidates["torch"] = _compiled_by_torch(name, arrays, expected=candidates["stock"]())

@@ -22,7 +22,8 @@ BATCHES = {
 
 
 def measure(name: str, seconds: float) -> Row:
-    stock, ours = (timing.in_new_process(_before_and_peak, name, form) for form in ("stock", "ours"))
+    # A forked process would not count the libraries that its parent had loaded.
+    stock, ours = (timing.in_new_process(_before_and_peak, name, form, start="spawn") for form in ("stock", "ours"))
     return {"stock": stock[1], "ours": ours[1], "stock step": stock[1] - stock[0], "our step": ours[1] - ours[0]}
 
 

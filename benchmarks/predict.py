@@ -11,7 +11,7 @@ from benchmarks import timing
 from benchmarks.forms import KERAS_INFERENCE, KERAS_TRAINING, called_as, keras_workload
 from benchmarks.suite import VS_STOCK, Row, Suite
 
-LARGE_BATCHES = 6
+LARGE_BATCHES = 16
 
 
 def measure(name: str, kind: str, seconds: float) -> Row:
@@ -24,7 +24,7 @@ def measure(name: str, kind: str, seconds: float) -> Row:
         predict = functools.partial(model.predict, batch_size=batch, verbose=0)
         calls[form] = called_as(form, model.predict_on_batch if kind == "on_batch" else predict, x)
     np.testing.assert_allclose(calls["ours"](), calls["stock"](), rtol=1e-3, atol=1e-4)
-    return timing.interleaved(calls, seconds)
+    return timing.interleaved(calls, seconds, min_rounds=3)
 
 
 def _tiny() -> keras.Model:

@@ -47,7 +47,8 @@ def interleaved(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def in_new_process(function: Callable[..., T], *args: object) -> T:
-    """`function(*args)`, in a process that has compiled and allocated nothing yet."""
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+def in_new_process(function: Callable[..., T], *args: object, start: str = "forkserver") -> T:
+    """`function(*args)`, in a process that has run nothing yet. By default it is spared importing TensorFlow."""
+    multiprocessing.set_forkserver_preload(["benchmarks", "benchmarks.workloads"])
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context(start)) as pool:
         return pool.submit(function, *args).result()

@@ -6,20 +6,25 @@ of the text is rounded as written.
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
 import itertools
+import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from tf_ipu_ops.custom_ops import cache
 from tf_ipu_ops.custom_ops.cpu.target import Target, host
 
 ENTRY_POINT = "stage"
 _CODEGEN_LEVEL = 2
+_MOST_THREADS = 8
 
 
 @dataclasses.dataclass
@@ -37,36 +42,90 @@ _library_numbers = itertools.count()
 
 
 def load(functions: Sequence[str]) -> list[int]:
-    """The address of `@stage` in each module of `functions`, valid until the process ends."""
+    """The address of `@stage` in each module of `functions`, valid until the process ends.
+
+    Those that are not cached compile on all cores, so one call with many is quicker than many calls.
+    """
     target = host()
+    names = [f"{cache.digest(_toolchain(target), text)}.o" for text in functions]
     with _lock:
-        return [_load(text, target) for text in functions]
+        missing = {}
+        for name, text in zip(names, functions):
+            if name in _addresses or name in missing:
+                continue
+            code = cache.read(name)
+            if code is None:
+                missing[name] = text
+            else:
+                _addresses[name] = _link(code)
+                counters.read_from_disk += 1
+        for name, code in (_compile_all(missing, target) if missing else {}).items():
+            cache.write(name, code)
+            _addresses[name] = _link(code)
+            counters.compiled += 1
+        return [_addresses[name] for name in names]
 
 
 def compile_object(text: str, target: Target) -> bytes:
     """The object file of the module `text`. Raises ValueError if the text is not valid IR."""
-    with _lock, llvm.create_context() as context, _parse(text, target, context) as module:
-        return _machine(target).emit_object(module)
+    with _lock:
+        return _generate(text, _machine(target, 0), as_object=True)
 
 
 def assembly(text: str, target: Target) -> str:
     """What `compile_object` produces, as text."""
-    with _lock, llvm.create_context() as context, _parse(text, target, context) as module:
-        return _machine(target).emit_assembly(module)
+    with _lock:
+        return _generate(text, _machine(target, 0), as_object=False).decode()
 
 
-def _load(text: str, target: Target) -> int:
-    name = f"{cache.digest(_toolchain(target), text)}.o"
-    if name not in _addresses:
-        code = cache.read(name)
-        if code is None:
-            code = compile_object(text, target)
-            cache.write(name, code)
-            counters.compiled += 1
-        else:
-            counters.read_from_disk += 1
-        _addresses[name] = _link(code)
-    return _addresses[name]
+def _compile_all(texts: Mapping[str, str], target: Target) -> dict[str, bytes]:
+    # Plain threads, because an executor refuses work once the main thread has ended.
+    pending = iter(sorted(texts, key=lambda name: -len(texts[name])))
+    objects: dict[str, bytes] = {}
+    errors: list[Exception] = []
+
+    def work(machine: llvm.TargetMachine) -> None:
+        try:
+            for name in pending:
+                objects[name] = _generate(texts[name], machine, as_object=True)
+        except Exception as error:
+            errors.append(error)
+
+    machines = [_machine(target, slot) for slot in range(min(len(texts), len(os.sched_getaffinity(0)), _MOST_THREADS))]
+    helpers = [threading.Thread(target=work, args=(machine,)) for machine in machines[1:]]
+    try:
+        for helper in helpers:
+            helper.start()
+        work(machines[0])
+        for helper in helpers:
+            helper.join()
+    except BaseException:  # After Ctrl-C a helper may still be using its machine.
+        _machine.cache_clear()
+        raise
+    if errors:
+        raise errors[0]
+    return objects
+
+
+def _generate(text: str, machine: llvm.TargetMachine, as_object: bool) -> bytes:
+    with llvm.create_context() as context, _parse(text, machine, context) as module, ffi.OutputString() as error:
+        buffer = _unlocked_emit()(machine, module, as_object, error)
+        if not buffer:
+            raise RuntimeError(f"LLVM could not generate code: {error}")
+        code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        return code
+
+
+@functools.lru_cache(maxsize=None)
+def _unlocked_emit() -> Callable[..., Any]:
+    """`TargetMachine.emit_object`'s C function, without the lock that llvmlite holds around every call.
+
+    LLVM is thread-safe as long as threads share neither a context nor a target machine.
+    """
+    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    prototype = ctypes.CFUNCTYPE(locked.restype, *locked.argtypes)
+    return prototype(("LLVMPY_TargetMachineEmitToMemory", ffi.lib))
 
 
 def _link(code: bytes) -> int:
@@ -76,7 +135,7 @@ def _link(code: bytes) -> int:
     return library[ENTRY_POINT]
 
 
-def _parse(text: str, target: Target, context: llvm.ContextRef) -> llvm.ModuleRef:
+def _parse(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
     try:
         module = llvm.parse_assembly(text, context)
     except RuntimeError as error:
@@ -86,8 +145,8 @@ def _parse(text: str, target: Target, context: llvm.ContextRef) -> llvm.ModuleRe
     except RuntimeError as error:
         module.close()
         raise ValueError(f"Generated code is not valid: {error}") from None
-    module.triple = target.triple
-    module.data_layout = str(_machine(target).target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     return module
 
 
@@ -97,7 +156,8 @@ def _toolchain(target: Target) -> str:
 
 
 @functools.lru_cache(maxsize=None)
-def _machine(target: Target) -> llvm.TargetMachine:
+def _machine(target: Target, slot: int) -> llvm.TargetMachine:
+    """A code generator for each of the threads that compile at once."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = target.features + (",-prefer-256-bit" if target.has("avx512f") else "")

@@ -171,7 +171,12 @@ def _entries() -> list[tuple[float, int, Path]]:
 
 def _scratch_directory() -> Path:
     path, owner = tempfile.mkdtemp(prefix="tf_ipu_ops-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # Not in a forked child.
+            shutil.rmtree(path, ignore_errors=True)
+
     return Path(path)
 
 

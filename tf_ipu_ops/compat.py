@@ -8,8 +8,10 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
+from tensorflow.python.ops import resource_variable_ops
 
 pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")  # In 2.6 a function hides the module.
 
@@ -76,3 +78,28 @@ def skip_autograph(function: Any) -> Any:
     """Keeps AutoGraph out of `function`, without the wrapper that `do_not_convert` costs every eager call."""
     function.autograph_info__ = None
     return function
+
+
+class SingleReplicaExtended(distribute_lib._DefaultDistributionExtended):
+    """The default strategy's workings, which wrap no dataset or variable, with a scope that Keras remembers."""
+
+    _scope = distribute_lib.StrategyExtendedV2._scope
+    worker_devices = parameter_devices = ("/job:localhost/replica:0/task:0/device:CPU:0",)
+
+    def variable_created_in_scope(self, v: Any) -> bool:
+        return v._distribute_strategy in (None, self._container_strategy_weakref())
+
+
+class _ObservedVariable(resource_variable_ops.ResourceVariable):
+    _on_read: Callable[[], None]
+
+    def _read_variable_op(self, *args: Any, **kwargs: Any) -> tf.Tensor:
+        self._on_read()
+        return super()._read_variable_op(*args, **kwargs)
+
+
+def call_when_read(variable: Any, callback: Callable[[], None]) -> Any:
+    """Has a plain `variable` call `callback` whenever Python reads it."""
+    if type(variable) is resource_variable_ops.ResourceVariable:
+        variable.__class__, variable._on_read = _ObservedVariable, callback
+    return variable

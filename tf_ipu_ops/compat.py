@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.distribute import device_util, distribute_lib
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.saved_model import save_context
 
 pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")  # In 2.6 a function hides the module.
 
@@ -103,3 +105,34 @@ def call_when_read(variable: Any, callback: Callable[[], None]) -> Any:
     if type(variable) is resource_variable_ops.ResourceVariable:
         variable.__class__, variable._on_read = _ObservedVariable, callback
     return variable
+
+
+def graphcore() -> Any:
+    """The module `tensorflow.python.ipu`, or None unless this TensorFlow is Graphcore's."""
+    name = "tensorflow.python.ipu"
+    return importlib.import_module(name) if TF_VERSION == (2, 6) and importlib.util.find_spec(name) else None
+
+
+OUTSIDE_COMPILATION = "_xla_outside_compilation"
+"""The attribute of nodes that Graphcore's compiler hands back to the host."""
+
+
+def is_tracing_for_ipu() -> bool:
+    """Whether ops traced now will be compiled for an IPU, and for nothing else."""
+    graph = ops.get_default_graph()
+    if save_context.in_save_context():
+        return False
+    while graph is not None:
+        if OUTSIDE_COMPILATION in graph._attr_scope_map:
+            return False
+        probe = device_util._FakeOperation()
+        graph._apply_device_functions(probe)
+        if probe.device:
+            return _is_ipu(probe.device)
+        graph = getattr(graph, "outer_graph", None)
+    # The caller's device is part of a trace's key only under a strategy. Otherwise the host could reuse the trace.
+    return tf.distribute.has_strategy() and _is_ipu(device_util.current())
+
+
+def _is_ipu(device: str) -> bool:
+    return bool(tf.DeviceSpec.from_string(device).device_type == "IPU")

@@ -18,6 +18,7 @@ import tensorflow as tf
 from tf_ipu_ops import compat
 from tf_ipu_ops.custom_ops import broadcasting, eager, stock
 from tf_ipu_ops.custom_ops.operands import check
+from tf_ipu_ops.custom_ops.poplar import binding as poplar
 from tf_ipu_ops.ir import serialize
 from tf_ipu_ops.ops import Gradient, Op
 
@@ -57,11 +58,13 @@ def _trace(op: Op, operands: list[tf.Tensor], constant: Positions, full: Positio
     while before_first_mark:
         before_first_mark.pop()()
     formula = op.formula(dtype.name)
-    (y,) = stock.evaluate(formula, operands)
+    on_ipu = poplar.evaluate(op.name, formula, operands)
+    (y,) = stock.evaluate(formula, operands) if on_ipu is None else [on_ipu]
     node = tf.identity_n([y, *operands])[0].op
     text = _dumps(formula)
-    compat.set_string_attribute(node, NAME_ATTRIBUTE, op.name)
-    compat.set_string_attribute(node, FORMULA_ATTRIBUTE, text)
+    if on_ipu is None:  # A Poplar call is final: its IdentityN carries the gradient, but is no mark.
+        compat.set_string_attribute(node, NAME_ATTRIBUTE, op.name)
+        compat.set_string_attribute(node, FORMULA_ATTRIBUTE, text)
     if dtype.is_floating and not getattr(node.graph, "is_saved_ipu_gradient", False):
         # A SavedModel stores one gradient function a name, so each mark has its own. The checksum keeps a name in a
         # graph from another process from meaning another op in this one.

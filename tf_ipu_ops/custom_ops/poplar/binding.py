@@ -1,0 +1,136 @@
+"""Puts a formula into a trace as a call of the Poplar library."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import weakref
+from typing import Any, Iterator, NamedTuple, Sequence
+
+import tensorflow as tf
+
+from tf_ipu_ops import compat
+from tf_ipu_ops.custom_ops.poplar import build
+from tf_ipu_ops.custom_ops.poplar.lowering import Unsupported, lower
+from tf_ipu_ops.ir import serialize
+from tf_ipu_ops.ir.formula import Expr, Formula, placeholder
+from tf_ipu_ops.ops import TABLE
+
+_deferred = contextvars.ContextVar("deferred", default=False)
+_constancy: weakref.WeakKeyDictionary[tf.Operation, bool] = weakref.WeakKeyDictionary()
+
+
+class Call(NamedTuple):
+    """A symbol of the library with its arguments."""
+
+    symbol: str
+    attributes: str
+    order: tuple[int, ...]
+    """The formula's inputs, in the order in which the symbol takes them."""
+    dtype: str
+    shape: tf.TensorShape
+
+
+def evaluate(name: str, formula: Formula, operands: Sequence[tf.Tensor]) -> tf.Tensor | None:
+    """The formula as a custom op, or None if this trace should have stock ops."""
+    if compat.graphcore() is None or _deferred.get() or not compat.is_tracing_for_ipu():
+        return None
+    if all(map(is_constant, operands)):
+        return None  # XLA folds stock ops, and may need the value for a shape.
+    try:
+        call = plan(formula, [x.shape for x in operands])
+    except Unsupported:
+        return None
+    return emit(call, operands, name)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Leaves the ops that are traced meanwhile as marks, for a pass that will replace them."""
+    token = _deferred.set(True)
+    try:
+        yield
+    finally:
+        _deferred.reset(token)
+
+
+def plan(formula: Formula, shapes: Sequence[tf.TensorShape], overwritten: int | None = None) -> Call:
+    """The call for a formula with one output. The input `overwritten` must have the result's shape and dtype."""
+    if not all(shape.is_fully_defined() for shape in shapes):
+        raise Unsupported("a shape is not static")
+    shape = functools.reduce(tf.broadcast_static_shape, shapes)
+    if shape.num_elements() == 0:
+        raise Unsupported("it has no elements")
+    (y,) = formula.outputs
+    full = [i for i, other in enumerate(shapes) if other == shape]
+    positions = range(len(shapes))
+    suffix = "" if overwritten is None else "Inplace"
+    name = popnn_name(formula)
+    if name and len(full) == len(shapes) and not (suffix and name.endswith("Grad")):
+        return Call(f"IpuOps{name}{suffix}", "", tuple(positions), y.dtype, shape)
+    # `is_elementwise` and in-place work are promises about input 0, so one that can keep them goes first.
+    first = next(iter(full), 0) if overwritten is None else overwritten
+    order = (first, *(i for i in positions if i != first))
+    symbol = f"IpuOpsMap{suffix}" if full else "IpuOpsBroadcastingMap"
+    return Call(symbol, _attributes(formula, order), order, y.dtype, shape)
+
+
+def emit(call: Call, operands: Sequence[tf.Tensor], name: str) -> tf.Tensor:
+    """Adds `call` to the default graph. Builds the library if need be."""
+    with tf.compat.v1.get_default_graph().gradient_override_map({"IpuUserOp": "IpuOpsPoplarCall"}):
+        (y,) = compat.graphcore().custom_ops.precompiled_user_op(
+            [operands[i] for i in call.order],
+            str(build.library_path()),
+            outs={"output_types": [tf.as_dtype(call.dtype)], "output_shapes": [call.shape]},
+            name=name,
+            op_name=call.symbol,
+            attributes=call.attributes,
+        )
+    return y
+
+
+def is_constant(tensor: tf.Tensor) -> bool:
+    """Whether `tensor` follows from constants and shapes alone."""
+    path = [] if tensor.op in _constancy else [tensor.op]
+    while path:
+        node = path[-1]
+        if node not in _constancy:
+            _constancy[node] = node.type in ("Const", "Shape", "ShapeN", "Size", "Rank")
+            if _constancy[node] or not node.inputs or node.op_def.is_stateful:
+                path.pop()
+                continue
+        unknown = next((x.op for x in node.inputs if not _constancy.get(x.op)), None)
+        if unknown is None or unknown in _constancy:
+            _constancy[path.pop()] = unknown is None
+        else:
+            path.append(unknown)
+    return _constancy[tensor.op]
+
+
+def popnn_name(formula: Formula) -> str | None:
+    """The table's name for `formula`, if popnn has vertices for it."""
+    name = _popnn_formulas().get(formula.outputs[0])
+    return name if name and TABLE[name].arity == len(formula.input_dtypes) else None
+
+
+@functools.lru_cache(maxsize=None)
+def _popnn_formulas() -> dict[Expr, str]:
+    names = ("Relu", "ReluGrad", "Tanh", "TanhGrad")
+    return {TABLE[name].formula(dtype).outputs[0]: name for name in names for dtype in ("float16", "float32")}
+
+
+@functools.lru_cache(maxsize=4096)
+def _attributes(formula: Formula, order: tuple[int, ...]) -> str:
+    inputs = [placeholder(order.index(i), dtype) for i, dtype in enumerate(formula.input_dtypes)]
+    reordered = Formula(tuple(formula.input_dtypes[i] for i in order), tuple(formula(*inputs)))
+    return serialize.dumps(lower(reordered))
+
+
+@tf.RegisterGradient("IpuOpsPoplarCall")
+def _refuse_gradient(node: tf.Operation, *_: Any) -> None:
+    """An op's gradient belongs to the IdentityN that closes it, so only the pass's own calls get here."""
+    raise LookupError(
+        f"{node.name} was made by the pass, which runs after differentiation. Take the gradient inside the function "
+        "that is given to `strategy.run`, or with a tf.GradientTape around the call."
+    )

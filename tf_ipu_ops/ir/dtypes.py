@@ -14,6 +14,13 @@ ITEMSIZE = {"bool": 1, **{name: int("".join(filter(str.isdigit, name))) // 8 for
 PRECISION = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}  # Significant bits.
 
 
+def holds(dtype: str, value: float) -> bool:
+    """Whether `value` is in the range of `dtype`. A float type takes any number, and rounds it."""
+    bits = 1 if dtype == "bool" else 8 * ITEMSIZE[dtype]
+    lowest = -(2 ** (bits - 1)) if dtype in SIGNED else 0
+    return dtype in FLOATS or bool(lowest <= value < lowest + 2**bits)
+
+
 def working_type(dtype: str) -> str:
     """The type in which arithmetic on `dtype` is done: float32 for the half types."""
     return "float32" if dtype in HALVES else dtype

@@ -6,10 +6,13 @@ comparison like the other operators: test identity with `is`, and keep expressio
 
 from __future__ import annotations
 
+import numbers
 import threading
 import weakref
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable, Mapping, Sequence, Union
+
+import numpy as np
 
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.primitives import PRIMITIVES
@@ -22,6 +25,22 @@ _interning = threading.Lock()
 
 class FormulaError(TypeError):
     """A formula asks for something that the primitives cannot express."""
+
+
+# NumPy's ufuncs whose names differ from the primitives' by more than "arc" for "a".
+_UFUNCS = {
+    **{"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "power": "pow"},
+    **{"negative": "neg", "absolute": "abs", "fabs": "abs", "equal": "eq", "not_equal": "ne"},
+    **{"less": "lt", "less_equal": "le", "greater": "lt", "greater_equal": "le"},
+    **{f"{kind}_{op}": op for kind in ("logical", "bitwise") for op in ("and", "or", "xor", "not")},
+}
+
+
+def _unknown_to_formulas(name: str) -> FormulaError:
+    return FormulaError(
+        f"NumPy's `{name}` cannot be used in a formula, which maps scalars to a scalar. Use Python's operators and "
+        "the functions of `tf_ipu_ops.formulas`, such as `formulas.square`, `formulas.sign` and `formulas.clip`."
+    )
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Expr, Operand], Expr]:
@@ -37,7 +56,6 @@ class Expr:
     """
 
     __slots__ = ("__weakref__", "args", "dtype", "op", "value")
-    __array_priority__ = 1000  # NumPy scalars defer to the reflected operators.
     op: str
     args: tuple[Expr, ...]
     dtype: str
@@ -68,6 +86,9 @@ class Expr:
     def __neg__(self) -> Expr:
         return apply("neg", self)
 
+    def __pos__(self) -> Expr:
+        return self
+
     def __abs__(self) -> Expr:
         return apply("abs", self)
 
@@ -80,6 +101,23 @@ class Expr:
             "`where(condition, a, b)` for `if`, `&`, `|` and `~` for `and`, `or` and `not`, and "
             "`maximum` and `minimum` for `max` and `min`."
         )
+
+    def __float__(self) -> float:
+        raise FormulaError(
+            "A formula's operands are symbolic, so `math` and `float` cannot take them. Use the functions of "
+            "`tf_ipu_ops.formulas`: write `formulas.exp(x)` for `math.exp(x)`."
+        )
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Operand, **options: Any) -> Expr:
+        op = _UFUNCS.get(ufunc.__name__, ufunc.__name__.replace("arc", "a"))
+        if method == "__call__" and not options and op in PRIMITIVES and PRIMITIVES[op].portable:
+            return apply(op, *(operands[::-1] if ufunc.__name__.startswith("greater") else operands))
+        raise _unknown_to_formulas(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}")
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Expr:
+        if function.__name__ == "where":
+            return select(*args)
+        raise _unknown_to_formulas(function.__name__)
 
     def __repr__(self) -> str:
         return f"<{self.dtype} {self.op}{'' if self.value is None else f' {self.value!r}'}>"
@@ -106,8 +144,15 @@ def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     """`if_true` where `condition` holds. The other branch's NaN or infinity has no effect."""
     if not isinstance(condition, Expr) or condition.dtype != "bool":
         raise FormulaError(f"`where` needs a comparison as its condition, but received {condition!r}.")
+    if not isinstance(if_true, Expr) and not isinstance(if_false, Expr):
+        if_true = const(if_true, _compared_type(condition))
     branches = unify("where", (if_true, if_false))
     return Expr("select", (condition, *branches), branches[0].dtype)
+
+
+def _compared_type(x: Expr) -> str:
+    """The type of the numbers that the condition `x` is about."""
+    return _compared_type(x.args[0]) if x.dtype == "bool" and x.args else x.dtype
 
 
 def apply(op: str, *operands: Operand) -> Expr:
@@ -124,6 +169,14 @@ def apply(op: str, *operands: Operand) -> Expr:
 def unify(op: str, operands: Sequence[Operand]) -> tuple[Expr, ...]:
     """`operands` as expressions of one dtype."""
     types = {x.dtype for x in operands if isinstance(x, Expr)}
+    for x in operands:
+        if not isinstance(x, (Expr, numbers.Real, np.bool_)) and not (isinstance(x, np.ndarray) and x.ndim == 0):
+            raise FormulaError(
+                f"`{op}` takes expressions and Python numbers, but received a {type(x).__name__}. "
+                "Pass tensors, variables and arrays to the op as operands."
+            )
+    if len(types) > 1 and "bool" in types:
+        raise FormulaError(f"`{op}` cannot mix a comparison with numbers: write `where(condition, x, 0)`.")
     if len(types) != 1:
         raise FormulaError(f"`{op}` needs operands of one dtype, but received {list(operands)}.")
     (dtype,) = types

@@ -71,9 +71,7 @@ def _dtype(name: Any) -> str:
 
 
 def _number(value: Any, dtype: str) -> float:
-    bits = 1 if dtype == "bool" else 8 * dtypes.ITEMSIZE[dtype]
-    lowest = -(2 ** (bits - 1)) if dtype in dtypes.SIGNED else 0
-    if not isinstance(value, (int, float)) or not (dtype in dtypes.FLOATS or lowest <= value < lowest + 2**bits):
+    if not isinstance(value, (int, float)) or not dtypes.holds(dtype, value):
         raise ValueError(f"{value!r:.40} is not a value of {dtype}")
     return value
 

@@ -5,7 +5,21 @@ from __future__ import annotations
 from types import MappingProxyType
 from typing import Mapping
 
-from tf_ipu_ops.ops import arithmetic, exponential, power, rectifiers, sigmoids, table  # noqa: F401
+from tf_ipu_ops.ops import (  # noqa: F401
+    arithmetic,
+    exponential,
+    gated,
+    gaussian,
+    hyperbolic,
+    power,
+    rectifiers,
+    rounding,
+    shrinks,
+    sigmoids,
+    smooth_rectifiers,
+    table,
+    trigonometric,
+)
 from tf_ipu_ops.ops.op import Gradient, Inplace, Op
 from tf_ipu_ops.ops.user import from_function
 
@@ -14,5 +28,5 @@ __all__ = ["FUNCTIONS", "TABLE", "Gradient", "Inplace", "Op", "from_function"]
 FUNCTIONS: Mapping[str, Op] = MappingProxyType(table.FUNCTIONS)
 """The public ops by Python name (`leaky_relu`), aliases included."""
 
-TABLE: Mapping[str, Op] = MappingProxyType(table.entries())
+TABLE: Mapping[str, Op] = MappingProxyType(table.complete())
 """The public ops and their gradients by name (`LeakyRelu`, `LeakyReluGrad`, `PowArg0Grad`)."""

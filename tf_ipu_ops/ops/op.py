@@ -84,8 +84,18 @@ class Op:
     def __call__(self, *args: Operand, **kwargs: Any) -> Expr:
         """This op inside another formula, where it keeps its own gradient."""
         arguments = dict(self.signature.bind(*args, **kwargs).arguments)
-        operands = unify(self.python_name, [arguments.pop(name) for name in self.inputs])
+        values = [arguments.pop(name) for name in self.inputs]
+        if not any(isinstance(value, Expr) for value in values):
+            raise FormulaError(
+                f"In a formula, `{self.python_name}` needs an expression of the operands, but received {values}. "
+                "Use `math` for constants, and the functions of `tf_ipu_ops` itself for tensors."
+            )
+        operands = unify(self.python_name, values)
         return Expr("call", operands, operands[0].dtype, self.bind(**arguments))
+
+    @property
+    def has_given_gradient(self) -> bool:
+        return self._given_gradient is not None
 
     def define_gradient(self, gradient: Definition) -> Definition:
         """A decorator that gives the op a gradient, in place of the derived one.
@@ -128,6 +138,9 @@ class Op:
             working = types.working_type(dtype)
             operands = [cast(placeholder(i, dtype), working) for i in range(self.arity)]
             (y,) = rewrite(substitute([self.body(working)], operands), _lower)
+            for node in walk([y]):
+                if node.op == "const" and not types.holds(node.dtype, node.value):
+                    raise FormulaError(f"{self.name}: The constant {node.value} is not a value of {dtype}.")
             self._formulas[dtype] = Formula((dtype,) * self.arity, (cast(y, dtype),))
         return self._formulas[dtype]
 
@@ -141,7 +154,7 @@ class Op:
         """The definition traced on inputs of a working type, with the ops that it calls left whole."""
         if dtype not in self._bodies:
             operands = (placeholder(i, dtype) for i in range(self.arity))
-            self._bodies[dtype] = self._result(self._definition(*operands, **self.parameters), dtype)
+            self._bodies[dtype] = self._result(self._trace(self._definition, *operands, **self.parameters), dtype)
         return self._bodies[dtype]
 
     def _forget(self) -> None:
@@ -152,13 +165,19 @@ class Op:
     def _checked(self, name: str, value: Any) -> Parameter:
         if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
             value = value.item()
-        if value is None or isinstance(value, (bool, int)):
+        if isinstance(value, int) or (value is None and self.signature.parameters[name].default is None):
             return value
         if not isinstance(value, numbers.Real):
             raise TypeError(f"{self.name}: `{name}` must be a Python number, but received {value!r}.")
         if math.isnan(value):
             raise ValueError(f"{self.name}: `{name}` must be a number, but received NaN.")
         return float(value)
+
+    def _trace(self, function: Definition, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except FormulaError as error:
+            raise FormulaError(f"{self.name}: {error}") from error
 
     def _result(self, value: Any, dtype: str) -> Expr:
         if isinstance(value, numbers.Real):
@@ -173,7 +192,8 @@ class Op:
         if self._given_gradient is None:
             return derivative(self.body(dtype), operands[position], dy, _chain)
         known = {"y": y, "output": y, **self.parameters, **dict(zip(self.inputs, operands)), "dy": dy}
-        given = self._given_gradient(**{a: known[a] for a in inspect.signature(self._given_gradient).parameters})
+        wanted = {name: known[name] for name in inspect.signature(self._given_gradient).parameters}
+        given = self._trace(self._given_gradient, **wanted)
         results = given if isinstance(given, (tuple, list)) else [given] * (self.arity if given is None else 1)
         if len(results) != self.arity:
             raise FormulaError(f"{self.name} has {self.arity} operands, but its gradient returned {given!r}.")

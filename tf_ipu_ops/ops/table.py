@@ -21,17 +21,17 @@ def define(dtypes: Sequence[str] = types.FLOATS, aliases: Sequence[str] = ()) ->
     def register(definition: Definition) -> Op:
         op = Op(definition, dtypes)
         FUNCTIONS.update(dict.fromkeys((op.python_name, *aliases), op))
-        body = op.body("float32")
-        if body.op in PRIMITIVES and [(arg.op, arg.value) for arg in body.args] == [
-            ("input", i) for i in range(op.arity)
-        ]:
-            PRIMITIVE_OPS.setdefault(body.op, op)
         return op
 
     return register
 
 
-def entries() -> dict[str, Op]:
-    """The public ops and their gradients, by name."""
+def complete() -> dict[str, Op]:
+    """Call once every family is imported. Returns the public ops and their gradients, by name."""
+    for op in FUNCTIONS.values():
+        body = op.body("float32")
+        operands = [arg.value if arg.op == "input" else None for arg in body.args]
+        if body.op in PRIMITIVES and operands == list(range(op.arity)):
+            PRIMITIVE_OPS.setdefault(body.op, op)
     gradients = [op.gradient(i) for op in FUNCTIONS.values() for i in range(op.arity)]
     return {op.name: op for op in (*FUNCTIONS.values(), *(gradient.op for gradient in gradients if gradient))}

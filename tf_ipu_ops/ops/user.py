@@ -39,14 +39,13 @@ def _traced(fn: Definition) -> Definition:
 
     @functools.wraps(fn)
     def traced(*args: Any, **kwargs: Any) -> Any:
-        name = getattr(fn, "__name__", repr(fn))
         try:
             result = fn(*args, **kwargs)
-        except FormulaError as error:
-            raise FormulaError(f"In the formula `{name}`: {error}") from error
+        except FormulaError:
+            raise
         except (TypeError, ValueError, AttributeError) as error:
             raise FormulaError(
-                f"The formula `{name}` raised {type(error).__name__}: {error}\nIts operands are symbolic scalars, not "
+                f"The formula raised {type(error).__name__}: {error}\nIts operands are symbolic scalars, not "
                 "tensors. Use Python's operators and the functions of `tf_ipu_ops.formulas`, such as "
                 "`formulas.exp(x)` for `tf.exp(x)`, and pass tensors and variables in as operands."
             ) from error

@@ -117,11 +117,17 @@ OUTSIDE_COMPILATION = "_xla_outside_compilation"
 """The attribute of nodes that Graphcore's compiler hands back to the host."""
 
 
+def key_ipu_traces_by_device() -> None:
+    """Makes Graphcore's strategies trace a function anew for the IPU, so that the host never runs that trace."""
+    graphcore().ipu_strategy.IPUExtendedV1._retrace_functions_for_each_device = True
+
+
 def is_tracing_for_ipu() -> bool:
     """Whether ops traced now will be compiled for an IPU, and for nothing else."""
-    graph = ops.get_default_graph()
     if save_context.in_save_context():
         return False
+    is_keyed_by_device = tf.distribute.get_strategy().extended._retrace_functions_for_each_device
+    graph = ops.get_default_graph()
     while graph is not None:
         if OUTSIDE_COMPILATION in graph._attr_scope_map:
             return False
@@ -129,9 +135,10 @@ def is_tracing_for_ipu() -> bool:
         graph._apply_device_functions(probe)
         if probe.device:
             return _is_ipu(probe.device)
+        if not (is_keyed_by_device or getattr(graph, "is_control_flow_graph", False)):
+            return False  # The device is the caller's, and another caller may reuse the trace.
         graph = getattr(graph, "outer_graph", None)
-    # The caller's device is part of a trace's key only under a strategy. Otherwise the host could reuse the trace.
-    return tf.distribute.has_strategy() and _is_ipu(device_util.current())
+    return _is_ipu(device_util.current())
 
 
 def _is_ipu(device: str) -> bool:

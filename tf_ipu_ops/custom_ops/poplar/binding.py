@@ -20,6 +20,9 @@ from tf_ipu_ops.ops import TABLE
 _deferred = contextvars.ContextVar("deferred", default=False)
 _constancy: weakref.WeakKeyDictionary[tf.Operation, bool] = weakref.WeakKeyDictionary()
 
+if compat.graphcore():
+    compat.key_ipu_traces_by_device()
+
 
 class Call(NamedTuple):
     """A symbol of the library with its arguments."""

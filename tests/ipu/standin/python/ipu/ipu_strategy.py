@@ -20,7 +20,7 @@ class IPUStrategyV1(distribute_lib.StrategyV1):
         enable_dataset_iterators=True,
         enable_keras_extensions=True,
     ):
-        super().__init__(_Extended(self, ipu_device, cpu_device))
+        super().__init__(IPUExtendedV1(self, ipu_device, cpu_device))
         self._enable_keras_extensions = enable_keras_extensions
 
     def run(self, fn, args=(), kwargs=None, options=None):
@@ -34,7 +34,7 @@ class IPUStrategyV1(distribute_lib.StrategyV1):
 IPUStrategy = IPUStrategyV1
 
 
-class _Extended(one_device_strategy.OneDeviceExtended):
+class IPUExtendedV1(one_device_strategy.OneDeviceExtended):
     def __init__(self, strategy, ipu_device, cpu_device):
         super().__init__(strategy, cpu_device)
         self._ipu_device = ipu_device

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Callable
 
-from tf_ipu_ops import functions, layers
+from tf_ipu_ops import formulas, functions, layers
 from tf_ipu_ops.functions import elementwise
 
 globals().update(functions.FUNCTIONS)
-__all__ = ["elementwise", "layers"]
+__all__ = ["elementwise", "formulas", "layers"]
 __all__ += functions.FUNCTIONS
 
 if TYPE_CHECKING:

@@ -73,9 +73,9 @@ def _sigmoid_with_logits(op: Op, tensors: Sequence[tf.Tensor], *constant: bindin
     return y
 
 
-_DENSE_CALLS: Mapping[Op | None, Callable[..., tf.Tensor]] = {
-    ops.FUNCTIONS.get("pow"): _checked_pow,
-    ops.FUNCTIONS.get("sigmoid"): _sigmoid_with_logits,
+_DENSE_CALLS: Mapping[Op, Callable[..., tf.Tensor]] = {
+    ops.FUNCTIONS["pow"]: _checked_pow,
+    ops.FUNCTIONS["sigmoid"]: _sigmoid_with_logits,
 }
 
 

@@ -39,8 +39,8 @@ def run(build, *arrays, jit=None, dtype="float32"):
     ],
 )
 def test_order_of_operations_is_kept(build, a, b, expected, jit):
-    if jit and compat.TF_VERSION < (2, 7) and expected == 1e-9:
-        pytest.skip("This XLA lets LLVM reassociate sums.")
+    if jit and compat.TF_VERSION < (2, 7) and expected in (1e-9, 1.0):
+        pytest.skip("On a CPU, this XLA lets LLVM regroup constants after every guard is gone.")
     np.testing.assert_allclose(run(build, [a] * 19, [b] * 19, jit=jit), expected, rtol=1e-6)
 
 

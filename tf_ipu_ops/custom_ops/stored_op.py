@@ -22,7 +22,7 @@ def store(op: Op) -> dict[str, Any]:
     if listed and listed.parameters.keys() == op.parameters.keys() and listed.bind(**op.parameters) is op:
         return {"function": op.python_name, "parameters": dict(op.parameters)}
     data = {"name": op.python_name, "arity": op.arity, "value": _store_body(op)}
-    if op._given_gradient:
+    if op.has_given_gradient:
         gradients = map(op.gradient, range(op.arity))
         data["gradients"] = [g and {"reads": list(g.reads), "value": _store_body(g.op)} for g in gradients]
     return data

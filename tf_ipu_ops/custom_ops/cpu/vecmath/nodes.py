@@ -104,3 +104,24 @@ def polynomial(x: Expr, coefficients: Sequence[Operand]) -> Expr:
     for coefficient in reversed(rest):
         result = fma(result, x, coefficient)
     return result
+
+
+def shift_right(word: Expr, count: int) -> Expr:
+    """A logical shift of a signed integer. AVX2 has no arithmetic shift of 64 bits."""
+    return bitcast(bitcast(word, "u" + word.dtype) >> count, word.dtype)
+
+
+def ordered_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """a + b and its rounding error, provided that `a` is a multiple of b's last place, as when |a| >= |b|."""
+    return a + b, (a - (a + b)) + b
+
+
+def exact_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """a + b and its rounding error."""
+    part = (a + b) - a
+    return a + b, (a - ((a + b) - part)) + (b - part)
+
+
+def exact_product(a: Expr, b: Operand) -> tuple[Expr, Expr]:
+    """a b and its rounding error."""
+    return a * b, fma(a, b, -(a * b))

@@ -8,6 +8,7 @@ import functools
 import numpy as np
 import pytest
 
+from tests.custom_ops.cpu.accuracy import special_values
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import Formula, placeholder
 
@@ -97,3 +98,27 @@ def run(formula, *arrays, target=None, lanes=None):
     pointers = np.array([x.ctypes.data for x in inputs + outputs], np.uintp)
     compiled(module_text(formula, lanes, target), target)(pointers.ctypes.data, padded)
     return [output[:size].reshape(shape) for output in outputs]
+
+
+def samples(dtype, count=40):
+    """Edge values of `dtype` and `count` ordinary ones."""
+    rng = np.random.default_rng(0)
+    if dtype == "bool":
+        return np.array([False, True])
+    if dtype in dtypes.INTEGERS:
+        info = np.iinfo(dtype)
+        edges = np.array([info.min, info.min + 1, info.max - 1, info.max], dtype)
+        return np.concatenate([edges, np.arange(-7, 8).astype(dtype), rng.integers(info.min, info.max, count, dtype)])
+    with np.errstate(all="ignore"):
+        values = [special_values(dtypes.working_type(dtype)), [2.5, -2.5, 6, 300], rng.normal(0, 3, count)]
+        return np.concatenate(values).astype(numpy_type(dtype))
+
+
+def assert_identical(actual, expected, message=""):
+    """Equal types and values, and equal signs of zero. Any NaN stands for any other."""
+    assert actual.dtype == expected.dtype, message
+    if actual.dtype.name in dtypes.FLOATS:
+        with np.errstate(all="ignore"):
+            actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+        np.testing.assert_array_equal(np.signbit(actual[expected == 0]), np.signbit(expected[expected == 0]), message)
+    np.testing.assert_array_equal(actual, expected, message)

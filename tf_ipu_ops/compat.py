@@ -60,6 +60,15 @@ def gradient_function(node: tf.Operation) -> Any:
         return None
 
 
+def set_unsaved_gradient(node: tf.Operation, function: Callable[..., Any]) -> None:
+    """Has `function` differentiate `node`, without a trace of it in the graph's definition."""
+    node._gradient_function = function
+
+
+def is_control_flow_body(graph: tf.Graph) -> bool:
+    return getattr(graph, "is_control_flow_graph", False)
+
+
 def extend_vectorizer(op_type: str, convert: Callable[[Any], Any]) -> None:
     """Lets `convert` vectorize nodes of `op_type`. Where it returns None, TensorFlow's converter does."""
     stock = pfor._pfor_converter_registry[op_type]

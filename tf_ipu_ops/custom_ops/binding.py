@@ -31,6 +31,7 @@ before_first_mark: list[Callable[[], None]] = []
 Positions = AbstractSet[int]
 _NONE: Positions = frozenset()
 _mark_numbers = itertools.count()
+_stored_gradients: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 _dumps = functools.lru_cache(maxsize=1024)(serialize.dumps)
 
 
@@ -61,18 +62,11 @@ def _trace(op: Op, operands: list[tf.Tensor], constant: Positions, full: Positio
     on_ipu = poplar.evaluate(op.name, formula, operands)
     (y,) = stock.evaluate(formula, operands) if on_ipu is None else [on_ipu]
     node = tf.identity_n([y, *operands])[0].op
-    text = _dumps(formula)
     if on_ipu is None:  # A Poplar call is final: its IdentityN carries the gradient, but is no mark.
         compat.set_string_attribute(node, NAME_ATTRIBUTE, op.name)
-        compat.set_string_attribute(node, FORMULA_ATTRIBUTE, text)
-    if dtype.is_floating and not getattr(node.graph, "is_saved_ipu_gradient", False):
-        # A SavedModel stores one gradient function a name, so each mark has its own. The checksum keeps a name in a
-        # graph from another process from meaning another op in this one.
-        name = (
-            f"Ipu{op.name}-{zlib.crc32(f'{text}{sorted(constant)}{sorted(full)}'.encode()):08x}-{next(_mark_numbers)}"
-        )
-        tf.RegisterGradient(name)(_MarkGradient(op, constant, full, node))
-        compat.set_string_attribute(node, "_gradient_op_type", name)
+        compat.set_string_attribute(node, FORMULA_ATTRIBUTE, _dumps(formula))
+    if dtype.is_floating:
+        _MarkGradient(op, constant, full, node).attach()
     return node.outputs[0]
 
 
@@ -114,16 +108,32 @@ class _Pullback:
 
 
 class _MarkGradient:
-    """The registered gradient of one mark. TensorFlow never drops it, so it must not keep the graph alive."""
+    """The gradient of one mark. TensorFlow's registry never drops it, so it must not keep the graph alive."""
 
     def __init__(self, op: Op, constant: Positions, full: Positions, node: tf.Operation) -> None:
         self.op, self.constant, self.full, self.node = op, constant, full, weakref.ref(node)
         compat.skip_autograph(self)
 
-    def __call__(self, node: Any, dy: tf.Tensor | None, *_: Any) -> list[tf.Tensor | None]:
-        if node is None:  # tf.saved_model.save traces the gradient for the export, but not that gradient's own.
+    def attach(self) -> None:
+        """Registers this under a name of its own, for which `tf.saved_model.save` stores a traced gradient.
+
+        A stored gradient works neither in a loop or branch nor within another stored gradient. A mark there gets one
+        that lasts for this process only, and a loaded export differentiates its stock form.
+        """
+        node: Any = self.node()
+        if compat.is_control_flow_body(node.graph) or node.graph in _stored_gradients:
+            compat.set_unsaved_gradient(node, self)
+            return
+        # The checksum keeps a name in a graph from another process from meaning another op in this one.
+        identity = _dumps(self.op.formula(node.outputs[0].dtype.name)), sorted(self.constant), sorted(self.full)
+        name = f"Ipu{self.op.name}-{zlib.crc32(repr(identity).encode()):08x}-{next(_mark_numbers)}"
+        tf.RegisterGradient(name)(self)
+        compat.set_string_attribute(node, "_gradient_op_type", name)
+
+    def __call__(self, node: Any, dy: tf.Tensor | None, *unused: Any) -> list[tf.Tensor | None]:
+        if node is None:  # tf.saved_model.save is tracing the gradient.
             node = self.node()
-            tf.compat.v1.get_default_graph().is_saved_ipu_gradient = True
+            _stored_gradients.add(tf.compat.v1.get_default_graph())
         if dy is None:
             return [None] * len(node.inputs)
         return [None, *_Pullback(self.op, list(node.inputs)[1:], node.outputs[0], self.constant, self.full)(dy)]

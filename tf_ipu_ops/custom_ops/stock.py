@@ -30,6 +30,11 @@ def _without_trap(divide: Kernel) -> Kernel:
     return lambda x, y: divide(x, tf.where(tf.equal(y, 0), tf.ones([], y.dtype), y))
 
 
+def _fmod(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """By way of FloorMod, which unlike TruncateMod is a TFLite builtin. They agree on operands of one sign."""
+    return tf.math.floormod(tf.abs(x), tf.abs(y)) * tf.where(tf.equal(x, 0), x, tf.sign(x))
+
+
 _FLOAT: dict[str, Kernel] = {
     **{name: getattr(tf.math, name) for name in (*TRANSCENDENTALS, "floor", "ceil", "sqrt", "atan2", "pow")},
     **{name: getattr(tf.math, name) for name in ("abs", "add", "maximum", "minimum")},
@@ -37,7 +42,7 @@ _FLOAT: dict[str, Kernel] = {
     "sub": tf.subtract,
     "mul": tf.multiply,
     "div": tf.realdiv,
-    "fmod": tf.truncatemod,
+    "fmod": _fmod,
     "rint": tf.round,  # Ties go to even in both; only Round is a TFLite builtin.
     "lt": tf.less,
     "le": tf.less_equal,

@@ -25,11 +25,13 @@ _FLOAT = {
     **{"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"},
     **{"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"},
 }
+_SIGNED = {**_BITWISE, **_EQUALITY, "lt": "icmp slt", "le": "icmp sle", "shr": "ashr"}
+_UNSIGNED = {**_BITWISE, **_EQUALITY, "lt": "icmp ult", "le": "icmp ule", "shr": "lshr"}
 _INSTRUCTIONS = {
     "float32": _FLOAT,
     "float64": _FLOAT,
-    **dict.fromkeys(dtypes.SIGNED, {**_BITWISE, **_EQUALITY, "lt": "icmp slt", "le": "icmp sle", "shr": "ashr"}),
-    **dict.fromkeys(dtypes.UNSIGNED, {**_BITWISE, **_EQUALITY, "lt": "icmp ult", "le": "icmp ule", "shr": "lshr"}),
+    **dict.fromkeys(dtypes.SIGNED, _SIGNED),
+    **dict.fromkeys(dtypes.UNSIGNED, _UNSIGNED),
     "bool": {**_BITWISE, **_EQUALITY},
 }
 _FLOAT_INTRINSICS = {"abs": "fabs", **{op: op for op in ("floor", "ceil", "rint", "sqrt", "fma", "copysign")}}

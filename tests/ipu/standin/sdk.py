@@ -14,7 +14,6 @@ from pathlib import Path
 import filelock
 import tensorflow as tf
 
-
 HERE = Path(__file__).parent
 BUILDS = HERE.parents[2] / "build" / "ipu-standin"
 LIBRARIES = ("poplar", "poputil", "popops", "popnn", "plugin")  # Each may need those before it.
@@ -31,13 +30,10 @@ def directory() -> Path:
     return path
 
 
-def enable(environment) -> None:
-    """Makes the stand-in visible to the compiler, the loader and `import`, through pytest's MonkeyPatch."""
-    environment.setenv("POPLAR_SDK_ENABLED", str(directory()))
-    environment.setenv("CPATH", str(HERE / "include"))
-    environment.setenv("LIBRARY_PATH", str(directory()))
-    parent = importlib.import_module("tensorflow.python")
-    environment.setattr(parent, "__path__", [*parent.__path__, str(HERE / "python")])
+def enable() -> None:
+    """Makes the stand-in visible to the compiler, the loader and `import`."""
+    os.environ.update(POPLAR_SDK_ENABLED=str(directory()), CPATH=str(HERE / "include"), LIBRARY_PATH=str(directory()))
+    importlib.import_module("tensorflow.python").__path__.append(str(HERE / "python"))
     plugin()
 
 

@@ -1,0 +1,215 @@
+// Hands each function's graph to the pass, once it is inlined and placed and before Grappler sees it.
+//
+// The pass is Python. Calling it from here deadlocks when another thread holds the GIL and waits for
+// this one, so requests go through a queue that one Python thread serves, and they can time out.
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
+#include "absl/strings/match.h"
+#include "tensorflow/core/common_runtime/graph_constructor.h"
+#include "tensorflow/core/common_runtime/optimization_registry.h"
+#include "tensorflow/core/grappler/costs/graph_properties.h"
+#include "tensorflow/core/grappler/grappler_item.h"
+
+#define IPU_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace ipu {
+namespace {
+
+using namespace tensorflow;
+
+constexpr char kOptionsAttribute[] = "_ipu_options";
+constexpr size_t kLargeConstantBytes = 1 << 14;
+constexpr int kSmallFunctionNodes = 32;
+constexpr auto kPickUpLimit = std::chrono::seconds(5);
+
+enum Verdict : int64_t { kKeep, kReplace, kDoNotRun };
+
+struct Request {
+  std::string graph;            // A GraphDef. Its library starts with the function's own signature.
+  std::vector<int64_t> facts;   // See `Describe`.
+  bool answered = false;
+  int64_t verdict = kKeep;
+  std::string answer;
+};
+
+struct Queue {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::shared_ptr<Request>> waiting;
+  std::shared_ptr<Request> current;
+  std::atomic<bool> open{false}, everywhere{false};
+};
+Queue& queue = *new Queue;  // Never destroyed: threads may be waiting on it at exit.
+
+bool HoldsGil() {
+  static const auto check = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_Check"));
+  return check != nullptr && check();
+}
+
+void Submit(const std::shared_ptr<Request>& request) {
+  std::unique_lock lock(queue.mutex);
+  queue.waiting.push_back(request);
+  queue.changed.notify_all();
+  while (queue.open && !request->answered) {
+    const bool timed_out = queue.changed.wait_for(lock, kPickUpLimit) == std::cv_status::timeout;
+    if (timed_out && !request->answered && !queue.current) {
+      request->answered = true;  // Python is not running, so the graph stays as it is.
+    }
+  }
+}
+
+bool HasFlag(const FunctionDef& function, const char* name) {
+  const auto found = function.attr().find(name);
+  return found != function.attr().end() && found->second.b();
+}
+
+bool IsWanted(const GraphOptimizationPassOptions& options) {
+  if (!queue.open || !options.is_function_graph || options.function_def == nullptr) return false;
+  const FunctionDef& function = *options.function_def;
+  if (absl::StartsWith(function.signature().name(), "__wrapped__")) return false;  // A single eager op.
+  if (HasFlag(function, "_XlaMustCompile") || HasFlag(function, "_tf_data_function") || HoldsGil()) return false;
+  const auto nodes = (*options.graph)->op_nodes();
+  return queue.everywhere ||
+         std::any_of(nodes.begin(), nodes.end(), [](const Node* node) { return node->attrs().Find(kOptionsAttribute); });
+}
+
+// The thread count, then for each node: whether it is stateful, whether it is on this process's CPU,
+// its number of outputs, and the dtype, rank and sizes of each. A size below -1 names a symbol.
+std::vector<int64_t> Describe(const GraphOptimizationPassOptions& options, const grappler::GrapplerItem& item) {
+  grappler::GraphProperties properties(item);
+  properties.InferStatically(true, false, false, false).IgnoreError();
+  std::vector<int64_t> facts{1};
+  absl::flat_hash_set<std::string> local;
+  for (const Device* device : options.device_set->devices()) {
+    if (device->device_type() != DEVICE_CPU || !device->IsLocal()) continue;
+    local.insert(device->name());
+    facts[0] = device->tensorflow_cpu_worker_threads()->num_threads;
+  }
+  const auto nodes = (*options.graph)->BuildNodeNameIndex();
+  for (const NodeDef& def : item.graph.node()) {
+    const Node& node = *nodes.at(def.name());
+    facts.insert(facts.end(), {node.op_def().is_stateful(), local.contains(def.device()), node.num_outputs()});
+    const auto& outputs = properties.GetOutputProperties(def.name());
+    for (int i = 0; i < node.num_outputs(); ++i) {
+      const bool ranked = i < static_cast<int>(outputs.size()) && !outputs[i].shape().unknown_rank();
+      facts.insert(facts.end(), {node.output_type(i), ranked ? outputs[i].shape().dim_size() : -1});
+      for (int axis = 0; ranked && axis < outputs[i].shape().dim_size(); ++axis) {
+        facts.push_back(outputs[i].shape().dim(axis).size());
+      }
+    }
+  }
+  return facts;
+}
+
+class Hook : public GraphOptimizationPass {
+ public:
+  absl::Status Run(const GraphOptimizationPassOptions& options) override {
+    if (!IsWanted(options)) return absl::OkStatus();
+    const Graph& graph = **options.graph;
+    grappler::GrapplerItem item;
+    graph.ToGraphDef(&item.graph, false);
+    *item.graph.mutable_library() = options.flib_def->ReachableDefinitions(item.graph).ToProto();
+    auto request = std::make_shared<Request>();
+    request->facts = Describe(options, item);
+
+    // Large constants stay here, and of the library the pass needs only small functions.
+    GraphDef& nodes = item.graph;
+    absl::flat_hash_map<std::string, AttrValue> withheld;
+    for (NodeDef& node : *nodes.mutable_node()) {
+      node.clear_experimental_debug_info();
+      if (node.op() != "Const" || node.attr().at("value").ByteSizeLong() < kLargeConstantBytes) continue;
+      withheld[node.name()].Swap(&node.mutable_attr()->at("value"));
+    }
+    FunctionDefLibrary library;
+    FunctionDef& self = *library.add_function();
+    self.mutable_signature()->set_name(options.function_def->signature().name());
+    *self.mutable_control_ret() = options.function_def->control_ret();
+    for (const FunctionDef& function : nodes.library().function()) {
+      if (function.node_def_size() <= kSmallFunctionNodes) *library.add_function() = function;
+    }
+    nodes.mutable_library()->Swap(&library);
+    if (!nodes.SerializeToString(&request->graph)) return absl::OkStatus();
+
+    Submit(request);
+    if (request->verdict == kDoNotRun) return absl::CancelledError("tf_ipu_ops explained this function.");
+    if (request->verdict == kKeep) return absl::OkStatus();
+
+    auto rewritten = std::make_unique<Graph>(graph.flib_def());
+    GraphConstructorOptions construction;
+    construction.allow_internal_ops = construction.expect_device_spec = true;
+    absl::Status status = absl::InternalError("its result is not a graph");
+    if (nodes.ParseFromString(request->answer)) {
+      for (NodeDef& node : *nodes.mutable_node()) {
+        const auto found = withheld.find(node.name());
+        if (found != withheld.end()) (*node.mutable_attr())["value"].Swap(&found->second);
+      }
+      status = ConvertGraphDefToGraph(construction, std::move(nodes), rewritten.get());
+    }
+    if (status.ok()) {
+      rewritten->SetConstructionContext(graph.GetConstructionContextInternal());
+      options.graph->swap(rewritten);
+    } else {  // A request with no facts tells the pass that its answer was rejected.
+      request = std::make_shared<Request>();
+      request->graph = status.ToString();
+      Submit(request);
+    }
+    return absl::OkStatus();
+  }
+};
+
+REGISTER_OPTIMIZATION(OptimizationPassRegistry::POST_PLACEMENT, 100, Hook);
+
+}  // namespace
+
+IPU_EXPORT void ipu_hook_open() {
+  pthread_atfork(nullptr, nullptr, [] { queue.open = false; });  // A child has no serving thread.
+  queue.open = true;
+}
+
+IPU_EXPORT void ipu_hook_close() {
+  if (!queue.open.exchange(false)) return;
+  std::lock_guard lock(queue.mutex);
+  queue.changed.notify_all();
+}
+
+// Whether functions that carry no options are wanted too.
+IPU_EXPORT void ipu_hook_everywhere(int64_t everywhere) { queue.everywhere = everywhere; }
+
+// Blocks until there is a request, and returns false once the hook is closed.
+IPU_EXPORT int64_t ipu_hook_wait() {
+  std::unique_lock lock(queue.mutex);
+  queue.changed.wait(lock, [] { return !queue.open || !queue.waiting.empty(); });
+  return queue.open;
+}
+
+// Takes the next request, unless it has timed out. Its buffers stay valid until it is answered.
+IPU_EXPORT int64_t ipu_hook_accept(int64_t buffers[4]) {
+  std::lock_guard lock(queue.mutex);
+  const std::shared_ptr<Request> request = queue.waiting.front();
+  queue.waiting.pop_front();
+  if (request->answered) return false;
+  queue.current = request;
+  buffers[0] = reinterpret_cast<int64_t>(request->graph.data());
+  buffers[1] = request->graph.size();
+  buffers[2] = reinterpret_cast<int64_t>(request->facts.data());
+  buffers[3] = request->facts.size() * sizeof(int64_t);
+  return true;
+}
+
+IPU_EXPORT void ipu_hook_answer(int64_t verdict, const char* graph, int64_t size) {
+  std::lock_guard lock(queue.mutex);
+  if (queue.open) {  // Otherwise the requester has gone on without it.
+    queue.current->verdict = verdict;
+    queue.current->answer.assign(graph, size);
+    queue.current->answered = true;
+  }
+  queue.current = nullptr;
+  queue.changed.notify_all();
+}
+
+}  // namespace ipu

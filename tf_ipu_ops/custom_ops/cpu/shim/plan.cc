@@ -1,0 +1,82 @@
+#include "plan.h"
+
+#include <cstring>
+#include <random>
+
+#include "tensorflow/core/platform/fingerprint.h"
+
+namespace ipu {
+namespace {
+
+constexpr size_t kSealBytes = sizeof(tensorflow::Fprint128);
+
+tensorflow::Fprint128 Seal(absl::string_view words) {
+  static const std::string* secret = [] {
+    std::random_device random;
+    auto* bytes = new std::string(32, 0);
+    for (char& byte : *bytes) byte = random();
+    return bytes;
+  }();
+  return tensorflow::Fingerprint128(*secret + std::string(words) + *secret);
+}
+
+class Reader {
+ public:
+  explicit Reader(const char* words) : next_(words) {}
+
+  template <class... Fields>
+  void operator()(Fields&... fields) {
+    (Read(fields), ...);
+  }
+
+ private:
+  void Read(int64_t& x) {
+    std::memcpy(&x, next_, sizeof x);
+    next_ += sizeof x;
+  }
+  template <class T>
+  void Read(std::vector<T>& items) {
+    int64_t count;
+    Read(count);
+    items.resize(count);
+    for (T& item : items) Read(item);
+  }
+  void Read(Size::Term& x) { (*this)(x.coefficient, x.symbols); }
+  void Read(Size& x) { (*this)(x.constant, x.terms); }
+  void Read(Signature& x) { (*this)(x.dtype, x.flat, x.shape, x.values); }
+  void Read(Slot& x) { (*this)(x.kind, x.dtype, x.size, x.source); }
+  void Read(Result& x) { (*this)(x.slot, x.shape); }
+  void Read(Operand& x) { (*this)(x.slot, x.offset, x.strides); }
+  void Read(Step& x) { (*this)(x.address, x.operands, x.parameters); }
+  void Read(Phase& x) {
+    (*this)(x.grid, x.cycles, x.block, x.granule, x.chunks_symbol, x.chunks_per_thread, x.scratch, x.allocate,
+            x.release, x.checks, x.prologue, x.steps);
+  }
+
+  const char* next_;
+};
+
+}  // namespace
+
+absl::Status ParsePlan(absl::string_view sealed, Plan* plan) {
+  if (sealed.size() > kSealBytes) {
+    const absl::string_view words = sealed.substr(0, sealed.size() - kSealBytes);
+    const tensorflow::Fprint128 seal = Seal(words);
+    if (std::memcmp(&seal, sealed.data() + words.size(), kSealBytes) == 0) {
+      Reader read(words.data());
+      read(plan->symbols, plan->arena_bytes, plan->inputs, plan->variables, plan->slots, plan->phases, plan->outputs,
+           plan->assigned, plan->constants);
+      return absl::OkStatus();
+    }
+  }
+  return absl::InvalidArgumentError(
+      "The `kernel` attribute is malformed, or was made by another process. Store the original function or model "
+      "instead of an optimized graph, and call tf_ipu_ops.enable() where it is loaded.");
+}
+
+}  // namespace ipu
+
+extern "C" __attribute__((visibility("default"))) void ipu_seal(const char* words, int64_t size, char* seal) {
+  const tensorflow::Fprint128 digest = ipu::Seal({words, static_cast<size_t>(size)});
+  std::memcpy(seal, &digest, sizeof digest);
+}

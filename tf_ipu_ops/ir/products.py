@@ -1,0 +1,85 @@
+"""Sums of products of two tensors, written as in `einsum`, as stages of a kernel."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from tf_ipu_ops.ir import sizes
+from tf_ipu_ops.ir.builder import PARTIAL_ELEMENTS, Builder
+from tf_ipu_ops.ir.kernel import Contraction
+from tf_ipu_ops.ir.sizes import Dim
+from tf_ipu_ops.ir.views import View
+
+_CACHED_ELEMENTS = 1 << 17
+_SMALL_RESULT_ELEMENTS = 1 << 14
+
+
+def einsum(builder: Builder, equation: str, a: View, b: View, into: View | None = None) -> View:
+    """`equation` has one letter for each axis, none twice in one tensor. Axes of size 1 broadcast."""
+    operands, _, kept = equation.partition("->")
+    labelled = list(zip(operands.split(","), (a, b)))
+    extents: dict[str, Dim] = {}
+    for labels, x in labelled:
+        extents.update((label, size) for label, size in zip(labels, x.shape) if extents.get(label, 1) == 1)
+    order = [*kept, *(label for label in extents if label not in kept)]
+    a, b = (_along(x, labels, order, extents) for labels, x in labelled)
+    if into is not None:
+        return _contract(builder, a, b, len(kept), into)
+    return builder.once((a, b, len(kept)), lambda: _contract(builder, a, b, len(kept), None))
+
+
+def _along(x: View, labels: str, order: Sequence[str], extents: dict[str, Dim]) -> View:
+    strides = {label: stride for label, size, stride in zip(labels, x.shape, x.strides) if size != 1}
+    return x._replace(shape=tuple(extents[i] for i in order), strides=tuple(strides.get(i, 0) for i in order))
+
+
+def _contract(builder: Builder, a: View, b: View, rank: int, into: View | None) -> View:
+    """`a` and `b` have one shape, whose axes from `rank` on are summed."""
+    shape = a.shape
+    kept = [axis for axis in range(rank) if shape[axis] != 1]
+    summed = [axis for axis in range(rank, len(shape)) if shape[axis] != 1]
+    if not summed or not kept or _is_dot_product(a, b, kept) or (into and into.strides[kept[-1]] != 1):
+        total = builder.sum(builder.map(lambda x, y: x * y, a, b), summed)
+        result = builder.reshape(total, shape[:rank])
+        if into:
+            builder.write(into, result)
+        return result
+
+    a, b = (_contiguous_along(builder, x, kept[-1]) for x in (a, b))
+    out = into or View.new(a.dtype, shape[:rank])
+    if _sums_over_rows(a, b, out, summed):
+        order, divisible = [*summed, *kept], len(summed)
+    else:
+        order, divisible = [*kept, *summed], max(1, len(kept) - 1)
+    target = out._replace(shape=shape, strides=out.strides + (0,) * (len(shape) - rank))
+    reads = tuple(x.transpose(order).access for x in (a, b))
+    loops = tuple(shape[axis] for axis in order)
+    builder.add(Contraction(loops, reads, (target.transpose(order).access,), divisible, builder.origin))
+    return out
+
+
+def _is_dot_product(a: View, b: View, kept: Sequence[int]) -> bool:
+    """Whether an operand would have to be transposed, only for each of its elements to be used once."""
+    return any(x.strides[kept[-1]] not in (0, 1) and all(x.strides[axis] != 0 for axis in kept) for x in (a, b))
+
+
+def _contiguous_along(builder: Builder, x: View, axis: int) -> View:
+    if x.strides[axis] in (0, 1):
+        return x
+    order = sorted(range(x.rank), key=lambda i: (i == axis, -abs(sizes.estimate(x.strides[i]))))
+    distinct = x._replace(shape=tuple(1 if stride == 0 else size for size, stride in zip(x.shape, x.strides)))
+    packed = builder.whole(distinct.transpose(order))
+    return packed.transpose([order.index(i) for i in range(x.rank)]).broadcast(x.shape)
+
+
+def _sums_over_rows(a: View, b: View, out: View, summed: Sequence[int]) -> bool:
+    """Whether to cut the sum into blocks, as suits a weight's gradient, rather than the result.
+
+    Both operands must be laid out with the first summed axis outermost. Cutting the result reads an
+    operand once for each block, which pays only while that stays in cache and the result is large.
+    """
+    if any(max(map(sizes.estimate, x.strides)) != sizes.estimate(x.strides[summed[0]]) for x in (a, b)):
+        return False
+    result = sizes.estimate(out.size)
+    cached = isinstance(b.buffer.size, int) and b.buffer.size <= _CACHED_ELEMENTS
+    return result <= (_SMALL_RESULT_ELEMENTS if cached else PARTIAL_ELEMENTS)

@@ -9,6 +9,7 @@ import hashlib
 import importlib
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import filelock
@@ -34,6 +35,7 @@ def enable() -> None:
     """Makes the stand-in visible to the compiler, the loader and `import`."""
     os.environ.update(POPLAR_SDK_ENABLED=str(directory()), CPATH=str(HERE / "include"), LIBRARY_PATH=str(directory()))
     importlib.import_module("tensorflow.python").__path__.append(str(HERE / "python"))
+    sys.path.append(str(HERE / "addons"))
     plugin()
 
 

@@ -26,8 +26,6 @@ class IPUStrategyV1(distribute_lib.StrategyV1):
     def run(self, fn, args=(), kwargs=None, options=None):
         if tf.executing_eagerly() and not isinstance(fn, (def_function.Function, function.ConcreteFunction)):
             raise ValueError("IPUStrategyV1.run does not support eager execution.")
-        if not config._configured:
-            raise RuntimeError("The IPU system has not been configured.")
         return super().run(fn, args, kwargs, options)
 
 
@@ -40,6 +38,7 @@ class IPUExtendedV1(one_device_strategy.OneDeviceExtended):
         self._ipu_device = ipu_device
 
     def _call_for_each_replica(self, fn, args, kwargs):
+        config.get_ipu_config()
         context = control_flow_ops.XLAControlFlowContext()
         with distribute_lib.ReplicaContext(self._container_strategy(), 0), tf.device(self._ipu_device):
             context.Enter()

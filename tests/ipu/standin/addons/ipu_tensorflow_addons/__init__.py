@@ -1,0 +1,1 @@
+"""Stand-in for Graphcore's add-ons: their signatures, on stock Keras."""

@@ -1,0 +1,5 @@
+import tensorflow as tf
+
+
+class AdamIpuOptimizer(tf.keras.optimizers.Adam):
+    pass

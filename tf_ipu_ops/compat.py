@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.distribute import device_util, distribute_lib
 from tensorflow.python.eager import context, execute
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import function_def_to_graph, ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
@@ -152,3 +153,80 @@ def is_tracing_for_ipu() -> bool:
 
 def _is_ipu(device: str) -> bool:
     return bool(tf.DeviceSpec.from_string(device).device_type == "IPU")
+
+
+def clone_function(function: Any, around: Callable[..., Any]) -> Any:
+    """A tf.function like `function`, but with traces of its own, made by `around(python_function, *args, **kwargs)`."""
+    return function._clone(decorate(function.python_function, around))
+
+
+def decorate(function: Callable[..., Any], around: Callable[..., Any]) -> Any:
+    """Calls `around(function, ...)`. TensorFlow sees the signature of `function`, and applies AutoGraph to it alone."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(wrapper.__wrapped__, *args, **kwargs)  # type: ignore[attr-defined]
+
+    return tf.__internal__.decorator.make_decorator(function, wrapper)
+
+
+def is_tf_function(function: object) -> bool:
+    """Whether `function` is a tf.function that can be traced again."""
+    return isinstance(function, tf.__internal__.function.Function)
+
+
+def replace_input(node: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    node._update_input(index, tensor)
+
+
+def xla_placement(node: tf.Operation) -> tuple[Any, ...]:
+    """What decides where and how XLA compiles `node`: its device, its control flow, and its scopes' attributes."""
+    attributes = node.node_def.attr
+    scopes = {name: attributes[name] for name in attributes if name.lower().startswith("_xla")}
+    return node.device, node._control_flow_context, scopes
+
+
+@contextlib.contextmanager
+def placed_like(node: tf.Operation) -> Iterator[None]:
+    """Gives the nodes made meanwhile the graph and the `xla_placement` of `node`."""
+    graph = node.graph
+    device, control_flow, scopes = xla_placement(node)
+    with graph.as_default(), graph.device(None), graph.device(device), graph._attr_scope(scopes):
+        outer = graph._get_control_flow_context()
+        graph._set_control_flow_context(control_flow)
+        try:
+            yield
+        finally:
+            graph._set_control_flow_context(outer)
+
+
+def copy_function(node: tf.Operation, name: str) -> Any:
+    """A FuncGraph of the function `name`, which `node` calls, with the shapes that were known when it was traced."""
+    graph = node.graph
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    function = graph._get_function(name)
+    definition = type(function.definition)()
+    definition.CopyFrom(function.definition)
+    traced = {op.name: op for op in function.graph.get_operations()}
+    for node_def in definition.node_def:
+        if node_def.name in traced:
+            shapes = node_def.attr["_output_shapes"].list.shape
+            del shapes[:]
+            shapes.extend(y.shape.as_proto() for y in traced[node_def.name].outputs)
+    with graph.as_default():
+        copy = function_def_to_graph.function_def_to_graph(definition, [x.shape for x in function.graph.inputs])
+    copy.function_attributes = dict(definition.attr)
+    return copy
+
+
+def define_function(node: tf.Operation, copy: Any) -> str:
+    """Adds what `copy_function` returned to the graph of `node`, under a new name."""
+    from tensorflow.python.eager.function import _EagerDefinedFunction  # TensorFlow 2.6.
+
+    name = f"{copy.name}_ipu{ops.uid()}"
+    _EagerDefinedFunction(name, copy, copy.inputs, copy.outputs, copy.function_attributes).add_to_graph(node.graph)
+    return name
+
+
+def set_attribute(node: tf.Operation, name: str, value: Any) -> None:
+    node._set_attr(name, value)

@@ -10,6 +10,8 @@ from typing import Any, Callable, Iterator, Sequence
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.distribute import device_util, distribute_lib
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import function_def_to_graph, ops
@@ -42,6 +44,11 @@ def is_watched(x: tf.Tensor) -> bool:
 def record(name: str, y: tf.Tensor, operands: Sequence[tf.Tensor], backward: Callable[[tf.Tensor], Any]) -> None:
     """Puts one step on the active tapes and accumulators, which keep no tensor alive but through `backward`."""
     pywrap_tfe.TFE_Py_TapeSetRecordOperation(name, [y], list(operands), backward, None)
+
+
+def eager_type(x: tf.Tensor) -> tuple[int, tuple[int, ...]]:
+    """An eager tensor's dtype number and shape, several times faster than `x.dtype` and `x.shape`."""
+    return x._datatype_enum(), x._shape_tuple()
 
 
 def execute_unrecorded(op_type: str, inputs: list[tf.Tensor], attributes: tuple[Any, ...], ctx: Any) -> tf.Tensor:
@@ -132,9 +139,14 @@ def key_ipu_traces_by_device() -> None:
     graphcore().ipu_strategy.IPUExtendedV1._retrace_functions_for_each_device = True
 
 
+def is_saving() -> bool:
+    """Whether traces are being made for a SavedModel."""
+    return bool(save_context.in_save_context())
+
+
 def is_tracing_for_ipu() -> bool:
     """Whether ops traced now will be compiled for an IPU, and for nothing else."""
-    if save_context.in_save_context():
+    if is_saving():
         return False
     is_keyed_by_device = tf.distribute.get_strategy().extended._retrace_functions_for_each_device
     graph = ops.get_default_graph()
@@ -230,3 +242,9 @@ def define_function(node: tf.Operation, copy: Any) -> str:
 
 def set_attribute(node: tf.Operation, name: str, value: Any) -> None:
     node._set_attr(name, value)
+
+
+def autograph(function: Any) -> Any:
+    """`function` as `tf.function` would convert it, for a caller that is not itself converted."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph_api.tf_convert(lambda *args, **kwargs: function(*args, **kwargs), enabled, user_requested=True)

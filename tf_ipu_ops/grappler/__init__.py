@@ -1,1 +1,9 @@
-"""The graph pass: patterns, fusion and in-place selection."""
+"""The graph pass: patterns, fusion and in-place selection. `pipeline.py` lists its steps."""
+
+from __future__ import annotations
+
+from tf_ipu_ops.grappler.control import disable, enable, enabled, mark_trace, optimize, reports
+from tf_ipu_ops.grappler.explain import explain
+from tf_ipu_ops.grappler.hook import PassFailedWarning
+
+__all__ = ["PassFailedWarning", "disable", "enable", "enabled", "explain", "mark_trace", "optimize", "reports"]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import math
 from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
 
 from tf_ipu_ops.ir import dtypes, sizes
@@ -177,6 +178,15 @@ class Kernel:
     @property
     def results(self) -> set[Buffer]:
         return {*(output.buffer for output in self.outputs), *self.assigned.values(), *self.checks}
+
+
+def identity(primitive: str, dtype: str) -> float:
+    """The value that a reduction starts from."""
+    if primitive in ("maximum", "minimum"):
+        bits = 8 * dtypes.ITEMSIZE[dtype] - (dtype in dtypes.SIGNED)
+        limits = (-(dtype in dtypes.SIGNED) << bits, (1 << bits) - 1)
+        return ((-math.inf, math.inf) if dtype in dtypes.FLOATS else limits)[primitive == "minimum"]
+    return int(primitive in ("mul", "and"))
 
 
 def writers(stages: Iterable[Stage]) -> dict[Buffer, list[tuple[Stage, Access]]]:

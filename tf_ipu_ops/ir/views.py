@@ -45,7 +45,9 @@ class View(NamedTuple):
     def is_whole(self) -> bool:
         """Whether it is all of its buffer, in order."""
         dense = _row_major(self.shape, 1)
-        return self.size == self.buffer.size and all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense))
+        return self.size == self.buffer.size and all(
+            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense)
+        )
 
     @property
     def known(self) -> Any:

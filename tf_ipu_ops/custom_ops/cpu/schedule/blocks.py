@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import math
 from typing import NamedTuple, Sequence
 
 from tf_ipu_ops.custom_ops.cpu.schedule import rows
 from tf_ipu_ops.custom_ops.cpu.schedule.phases import Phase, widest_bytes
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.formula import const, placeholder
-from tf_ipu_ops.ir.kernel import Access, Buffer, Contraction, Kernel, Map, Stage, Store
+from tf_ipu_ops.ir.kernel import Access, Buffer, Contraction, Kernel, Map, Stage, Store, identity
 from tf_ipu_ops.ir.sizes import Dim, Size
 
 GRID_RANK = 3
@@ -48,15 +47,6 @@ class BlockedPhase:
     chunks_per_thread: int = _CHUNKS_PER_THREAD
 
 
-def identity(primitive: str, dtype: str) -> float:
-    """The value that a reduction starts from."""
-    if primitive in ("maximum", "minimum"):
-        bits = 8 * dtypes.ITEMSIZE[dtype] - (dtype in dtypes.SIGNED)
-        limits = (-(dtype in dtypes.SIGNED) << bits, (1 << bits) - 1)
-        return ((-math.inf, math.inf) if dtype in dtypes.FLOATS else limits)[primitive == "minimum"]
-    return int(primitive in ("mul", "and"))
-
-
 def cut_into_blocks(phases: Sequence[Phase], kernel: Kernel) -> list[BlockedPhase]:
     users: dict[Buffer, set[Phase | None]] = collections.defaultdict(set, {b: {None} for b in kernel.results})
     for phase in phases:
@@ -88,7 +78,9 @@ def _blocked(phase: Phase, scratch: set[Buffer]) -> BlockedPhase:
             break
     stages = [rows.split(stage, grid) for stage in phase.stages]
     row_bytes = max(1, widest // count)
-    block = max(1, (_CACHED_BYTES if scratch or any(any(s.reductions) for s in stages) else _STREAMED_BYTES) // row_bytes)
+    block = max(
+        1, (_CACHED_BYTES if scratch or any(any(s.reductions) for s in stages) else _STREAMED_BYTES) // row_bytes
+    )
     granule = max(1, 256 // row_bytes)
     for stage in stages:
         if isinstance(stage, Contraction):

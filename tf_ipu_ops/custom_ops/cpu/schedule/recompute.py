@@ -101,4 +101,6 @@ def _inserted(
 
 def _keeps_enough(before: rows.Factors, after: rows.Factors, value: Buffer) -> bool:
     count = sizes.product(after)
-    return bool(after) and (count == sizes.product(before) or sizes.estimate(value.bytes) <= 4096 * sizes.estimate(count))
+    return bool(after) and (
+        count == sizes.product(before) or sizes.estimate(value.bytes) <= 4096 * sizes.estimate(count)
+    )

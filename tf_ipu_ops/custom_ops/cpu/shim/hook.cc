@@ -22,7 +22,6 @@ namespace {
 
 using namespace tensorflow;
 
-constexpr char kOptionsAttribute[] = "_ipu_options";
 constexpr size_t kLargeConstantBytes = 1 << 14;
 constexpr int kSmallFunctionNodes = 32;
 constexpr auto kPickUpLimit = std::chrono::seconds(5);
@@ -74,8 +73,9 @@ bool IsWanted(const GraphOptimizationPassOptions& options) {
   if (absl::StartsWith(function.signature().name(), "__wrapped__")) return false;  // A single eager op.
   if (HasFlag(function, "_XlaMustCompile") || HasFlag(function, "_tf_data_function") || HoldsGil()) return false;
   const auto nodes = (*options.graph)->op_nodes();
-  return queue.everywhere ||
-         std::any_of(nodes.begin(), nodes.end(), [](const Node* node) { return node->attrs().Find(kOptionsAttribute); });
+  return queue.everywhere || std::any_of(nodes.begin(), nodes.end(), [](const Node* node) {
+           return node->attrs().Find("_ipu_options") || node->attrs().Find("_ipu_formula");
+         });
 }
 
 // The thread count, then for each node: whether it is stateful, whether it is on this process's CPU,
@@ -177,7 +177,7 @@ IPU_EXPORT void ipu_hook_close() {
   queue.changed.notify_all();
 }
 
-// Whether functions that carry no options are wanted too.
+// Whether functions that carry neither options nor the package's ops are wanted too.
 IPU_EXPORT void ipu_hook_everywhere(int64_t everywhere) { queue.everywhere = everywhere; }
 
 // Blocks until there is a request, and returns false once the hook is closed.

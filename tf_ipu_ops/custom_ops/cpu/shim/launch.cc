@@ -37,12 +37,15 @@ struct Address {
   int64_t strides[kCoordinates];
 };
 
-// Gives a symbol its value the first time that it is seen alone; an empty size fits no plan.
-bool Solve(const Size& size, int64_t actual, int64_t* symbols) {
-  if (size.constant != 0 || size.terms.size() != 1 || size.terms[0].symbols.size() != 1) return true;
-  int64_t& symbol = symbols[size.terms[0].symbols[0]];
-  if (symbol == 0) symbol = actual / size.terms[0].coefficient;
-  return symbol > 0;
+// Gives values to the symbols of a product that still have none, if it has at most `most` factors. Of
+// several that appear only together, any split of the product serves. An empty size fits no plan.
+bool Solve(const Size& size, int64_t actual, size_t most, int64_t* symbols) {
+  if (size.terms.empty() || size.terms[0].symbols.size() > most) return true;
+  int64_t* unknown = nullptr;
+  for (int64_t symbol : size.terms[0].symbols) {
+    if (symbols[symbol] == 0) *(unknown = &symbols[symbol]) = 1;
+  }
+  return unknown == nullptr || (*unknown = actual / size(symbols)) > 0;
 }
 
 // Calls `visit(expected, actual)` on each number in a signature, until it returns false.
@@ -83,7 +86,8 @@ bool Launch::Bind() {
     return true;
   };
   int64_t* symbols = symbols_.data();
-  return all([&](const Size& size, int64_t actual) { return Solve(size, actual, symbols); }) &&
+  return all([&](const Size& size, int64_t actual) { return Solve(size, actual, 1, symbols); }) &&
+         all([&](const Size& size, int64_t actual) { return Solve(size, actual, SIZE_MAX, symbols); }) &&
          all([&](const Size& size, int64_t actual) { return size(symbols) == actual; });
 }
 

@@ -8,6 +8,7 @@
 #include "tensorflow/core/framework/function.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/framework/resource_var.h"
+#include "tensorflow/core/public/version.h"
 
 namespace ipu {
 namespace {

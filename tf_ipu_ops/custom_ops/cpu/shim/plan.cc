@@ -1,23 +1,25 @@
 #include "plan.h"
 
+#include <array>
 #include <cstring>
 #include <random>
 
-#include "tensorflow/core/platform/fingerprint.h"
+#include "tensorflow/core/platform/hash.h"
 
 namespace ipu {
 namespace {
 
-constexpr size_t kSealBytes = sizeof(tensorflow::Fprint128);
+using Digest = std::array<uint64_t, 2>;
+constexpr size_t kSealBytes = sizeof(Digest);
 
-tensorflow::Fprint128 Seal(absl::string_view words) {
-  static const std::string* secret = [] {
+Digest Seal(absl::string_view words) {
+  static const Digest secret = [] {
     std::random_device random;
-    auto* bytes = new std::string(32, 0);
-    for (char& byte : *bytes) byte = random();
-    return bytes;
+    std::uniform_int_distribution<uint64_t> bits;
+    return Digest{bits(random), bits(random)};
   }();
-  return tensorflow::Fingerprint128(*secret + std::string(words) + *secret);
+  return {tensorflow::Hash64(words.data(), words.size(), secret[0]),
+          tensorflow::Hash64(words.data(), words.size(), secret[1])};
 }
 
 class Reader {
@@ -61,7 +63,7 @@ class Reader {
 absl::Status ParsePlan(absl::string_view sealed, Plan* plan) {
   if (sealed.size() > kSealBytes) {
     const absl::string_view words = sealed.substr(0, sealed.size() - kSealBytes);
-    const tensorflow::Fprint128 seal = Seal(words);
+    const Digest seal = Seal(words);
     if (std::memcmp(&seal, sealed.data() + words.size(), kSealBytes) == 0) {
       Reader read(words.data());
       read(plan->symbols, plan->arena_bytes, plan->inputs, plan->variables, plan->slots, plan->phases, plan->outputs,
@@ -77,6 +79,6 @@ absl::Status ParsePlan(absl::string_view sealed, Plan* plan) {
 }  // namespace ipu
 
 extern "C" __attribute__((visibility("default"))) void ipu_seal(const char* words, int64_t size, char* seal) {
-  const tensorflow::Fprint128 digest = ipu::Seal({words, static_cast<size_t>(size)});
+  const ipu::Digest digest = ipu::Seal({words, static_cast<size_t>(size)});
   std::memcpy(seal, &digest, sizeof digest);
 }

@@ -1,0 +1,149 @@
+"""The ways to turn the pass on, and the choice of options for each function that TensorFlow is about to run."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import inspect
+import json
+import uuid
+from typing import Any, Callable, Iterator
+
+import tensorflow as tf
+from tensorflow.core.framework import graph_pb2
+
+from tf_ipu_ops import compat
+from tf_ipu_ops.custom_ops import binding
+from tf_ipu_ops.grappler import hook, pipeline
+from tf_ipu_ops.grappler.graph import Graph
+from tf_ipu_ops.grappler.hook import Verdict
+from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
+from tf_ipu_ops.grappler.report import Report
+
+_OPTIONS_ATTRIBUTE = "_ipu_options"
+_PROCESS = uuid.uuid4().hex
+"""Marks travel with exports. Those of another process mean nothing here."""
+
+_everywhere: Options | None = None
+_reports: collections.deque[Report] = collections.deque(maxlen=64)
+_explained: dict[str, Report] = {}
+
+
+def enable(**options: Any) -> None:
+    """Applies the pass to every function that first runs from now on, Keras's `fit` and `predict` among them.
+
+    Args:
+        **options: `fuse`, `inplace`, `patterns` and `inplace_priorities`.
+    """
+    _set_everywhere(Options.parse("enable", options))
+
+
+def disable() -> None:
+    """Undoes `enable`. A function that has already run keeps the form that it had."""
+    if _everywhere is not None:
+        _set_everywhere(None)
+
+
+@contextlib.contextmanager
+def enabled(**options: Any) -> Iterator[None]:
+    """`enable` for the length of a `with` block."""
+    before = _everywhere
+    enable(**options)
+    try:
+        yield
+    finally:
+        _set_everywhere(before)
+
+
+def _set_everywhere(options: Options | None) -> None:
+    global _everywhere
+    _everywhere = options
+    if _start():
+        hook.want_every_function(options is not None)
+
+
+def optimize(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """`fn` as a `tf.function` with the pass. It is also a decorator, with or without options.
+
+    Args:
+        fn: A Python function, a `tf.function` or a Keras model.
+        **options: `fuse`, `inplace`, `patterns` and `inplace_priorities`.
+    """
+    parsed = Options.parse("optimize", options)
+    return functools.partial(optimize, **options) if fn is None else _marked_function("optimize", fn, parsed)
+
+
+def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | None) -> Report:
+    """The report on `fn(*args)`, which is prepared as for a real call and then not run.
+
+    With no `options`, those apply that `fn` was optimized with, or else `enable`'s, or else the defaults.
+    """
+    ticket = uuid.uuid4().hex
+    function = _marked_function("explain", fn, options, ticket)
+    if not _start():
+        return Report(function.name)
+    try:
+        function(*args)
+    except tf.errors.CancelledError:
+        if ticket not in _explained:
+            raise
+    return _explained.pop(ticket, None) or Report(function.name)
+
+
+def reports() -> list[Report]:
+    """The reports on the last 64 functions that the pass has seen, oldest first."""
+    return list(_reports)
+
+
+def _marked_function(caller: str, fn: Callable[..., Any], options: Options | None, ticket: str = "") -> Any:
+    if not callable(fn):
+        raise TypeError(f"{caller} needs a function or a model. Received: {fn!r}")
+
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        mark_trace(options, ticket)
+        return converted(*args, **kwargs)
+
+    converted = compat.autograph(fn)
+    marked.__name__, marked.__doc__ = getattr(fn, "__name__", type(fn).__name__), fn.__doc__
+    if inspect.isfunction(fn):
+        marked.__signature__ = inspect.signature(fn)  # type: ignore[attr-defined]
+    return tf.function(marked, input_signature=getattr(fn, "input_signature", None), autograph=False)
+
+
+def mark_trace(options: Options | None, ticket: str = "") -> None:
+    """Asks for the pass on the function that is being traced, and on any function that it is inlined into."""
+    graph = tf.compat.v1.get_default_graph()
+    if tf.executing_eagerly() or not hasattr(graph, "control_outputs") or not _start():
+        return
+    fields = options and {**vars(options), "patterns": sorted(options.patterns)}
+    mark = tf.no_op("ipu_options")
+    compat.set_string_attribute(mark, _OPTIONS_ATTRIBUTE, json.dumps([_PROCESS, ticket, fields]))
+    graph.control_outputs.append(mark)
+
+
+def _start() -> bool:
+    return hook.start(_handle)
+
+
+def _handle(graph: Graph, function: str) -> tuple[Verdict, graph_pb2.GraphDef | None]:
+    """The options of the outermost mark hold."""
+    nodes = sorted((node for node in graph if _OPTIONS_ATTRIBUTE in node.attributes), key=lambda n: n.name.count("/"))
+    marks = [
+        mark[1:] for mark in (json.loads(node.attribute(_OPTIONS_ATTRIBUTE)) for node in nodes) if mark[0] == _PROCESS
+    ]
+    ticket = next((ticket for ticket, _ in marks if ticket), None)
+    chosen = [Options.parse("optimize", fields) for _, fields in marks if fields]
+    options = chosen[0] if chosen else _everywhere or (Options() if ticket else PACKAGE_OPS_ONLY)
+    if ticket:
+        _explained[ticket] = Report(function)  # Should the pass fail, the function must still not run.
+        with hook.warning_on_failure():
+            _explained[ticket] = pipeline.run(graph, options, function)
+        return Verdict.DO_NOT_RUN, None
+    report = pipeline.run(graph, options, function)
+    if options is not PACKAGE_OPS_ONLY:
+        _reports.append(report)
+    return (Verdict.KEEP, None) if report.graph_def is graph.definition else (Verdict.REPLACE, report.graph_def)
+
+
+binding.before_first_mark.append(_start)  # type: ignore[arg-type]

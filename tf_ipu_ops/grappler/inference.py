@@ -1,0 +1,168 @@
+"""Finds the nodes that can be lowered, and the shapes and shape values that every tensor is expected to have.
+
+Unknown sizes become symbols, and two are taken to be equal once an op combines them. That is a guess
+where the op could broadcast instead. It is safe because each kernel checks its own arguments.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ipu_ops.custom_ops.cpu.schedule.blocks import cycles
+from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType
+from tf_ipu_ops.grappler.lowering import RULES, Declined, Lowering
+from tf_ipu_ops.grappler.lowering.context import Unequal
+from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
+from tf_ipu_ops.ir import dtypes, sizes
+from tf_ipu_ops.ir.formula import FormulaError
+from tf_ipu_ops.ir.kernel import Stage
+from tf_ipu_ops.ir.sizes import Dim
+from tf_ipu_ops.ir.views import View
+
+PASSES_ON = ("Enter", "Exit", "Switch", "Merge", "Identity")
+_CONSTANT_BYTES = 1 << 13
+
+
+@dataclasses.dataclass
+class Analysis:
+    consumers: dict[Output, list[Node]]
+    stages: dict[Node, list[Stage]] = dataclasses.field(default_factory=dict)
+    """For each node that can be lowered, what it comes to on its own."""
+    constants: set[Node] = dataclasses.field(default_factory=set)
+    """Nodes whose values depend on no tensor. They stay in the graph, and kernels copy those values."""
+    refusals: dict[Node, str] = dataclasses.field(default_factory=dict)
+
+    def cycles(self, node: Node) -> int:
+        return sum(sizes.estimate(cycles(stage)) for stage in self.stages[node])
+
+
+def analyze(graph: Graph) -> Analysis:
+    """Also refines the `types` of every node."""
+    inference = _Inference(Analysis(graph.consumers()))
+    for node in graph:
+        inference.visit(node)
+    for node in graph:
+        node.types = list(map(inference.resolved, node.types))
+    return inference.analysis
+
+
+class _Inference:
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis = analysis
+        self.bindings: dict[int, Dim] = {}
+        self.list_elements: dict[Node, TensorType] = {}
+
+    def visit(self, node: Node) -> None:
+        if node.op == "Const":
+            self._read_constant(node)
+        elif node.op in RULES and node.on_host:
+            try:
+                self._lower(node)
+            except (Declined, FormulaError) as refusal:
+                self.analysis.refusals[node] = str(refusal)
+        if node not in self.analysis.stages:
+            self._pass_on(node)
+
+    def _read_constant(self, node: Node) -> None:
+        (expected,) = node.types
+        value = node.attributes["value"]
+        if expected.dtype in dtypes.ALL and value.HasField("tensor") and expected.bytes <= _CONSTANT_BYTES:
+            array = tf.make_ndarray(value.tensor)
+            node.types = [TensorType(expected.dtype, array.shape, array)]
+            self.analysis.constants.add(node)
+
+    def _lower(self, node: Node) -> None:
+        analysis = self.analysis
+        while True:
+            b = Lowering(analysis.consumers)
+            try:
+                results = b.lower(node, lambda x, b=b: b.receive(self.resolved(x.type), x.node in analysis.constants))  # type: ignore[misc]
+                break
+            except Unequal as unequal:
+                if not self._equate(*unequal.sizes):
+                    raise
+        values = [x.known for x in results]
+        if any(value is None and x.size == 0 for x, value in zip(results, values)):
+            raise Declined("its result is empty")
+        has_values = bool(values) and all(value is not None for value in values)
+        if has_values and all(x.node in analysis.constants for x in node.inputs) and not node.stateful:
+            analysis.constants.add(node)
+            node.types = [TensorType(x.dtype, x.shape, value) for x, value in zip(results, values)]
+        else:
+            analysis.stages[node] = [stage for stage in b.kernel.stages if stage.writes[0].buffer.known is None]
+            node.types = list(map(_expected, results))
+
+    def _pass_on(self, node: Node) -> None:
+        """Carries ranks and shape values through control flow, and through the lists that loops keep for gradients."""
+        if node.op == "TensorListPushBack":
+            self.list_elements[_origin(node.inputs[0])] = node.inputs[1].type
+        elif node.op == "TensorListPopBack" and _origin(node.inputs[0]) in self.list_elements:
+            node.types[1] = _refined(node.types[1], self.list_elements[_origin(node.inputs[0])], keeps_values=True)
+        elif node.op in PASSES_ON and node not in self.analysis.constants:
+            source = _carried(node).type
+            for i in range(2 if node.op == "Switch" else 1):
+                node.types[i] = _refined(node.types[i], source, keeps_values=node.op != "Merge" or is_invariant(node))
+
+    def _equate(self, a: Dim, b: Dim) -> bool:
+        if not (sizes.is_extent(a) and sizes.is_extent(b)):
+            return False
+        shared = sizes.gcd(a, b)
+        a, b = sizes.exactly(a, shared), sizes.exactly(b, shared)
+        for unknown, value in ((a, b), (b, a)):
+            number = sizes.lone_symbol(unknown)
+            if number is not None and unknown == sizes.symbol(number):
+                self.bindings[number] = value
+                return True
+        return False
+
+    def _value(self, number: int) -> Dim:
+        if number not in self.bindings:
+            return sizes.symbol(number)
+        value = self.bindings[number] = sizes.substitute(self.bindings[number], self._value)
+        return value
+
+    def resolved(self, expected: TensorType) -> TensorType:
+        dtype, shape, known = expected
+        if not self.bindings or shape is None:
+            return expected
+        if known is not None and known.dtype == object:
+            known = np.array(self._all(known.reshape(-1).tolist()), object).reshape(known.shape)
+        return TensorType(dtype, tuple(self._all(shape)), known)
+
+    def _all(self, dims: Sequence[Dim]) -> list[Dim]:
+        return [sizes.substitute(dim, self._value) for dim in dims]
+
+
+def _expected(x: View) -> TensorType:
+    """Only shapes and axes are worth checking by value."""
+    return TensorType(x.dtype, x.shape, x.known if x.dtype in INDEX_TYPES or x.size == 0 else None)
+
+
+def _refined(own: TensorType, source: TensorType, keeps_values: bool) -> TensorType:
+    if source.shape is None or own.dtype != source.dtype:
+        return own
+    if keeps_values and source.known is not None and source.dtype in INDEX_TYPES and source.shape:
+        return source
+    return source._replace(known=None) if own.shape is None else own
+
+
+def _carried(node: Node) -> Output:
+    return next(x for x in node.inputs if x.node.op != "NextIteration")
+
+
+def _origin(x: Output) -> Node:
+    while x.node.op in (*PASSES_ON, "TensorListPushBack", "TensorListPopBack"):
+        x = _carried(x.node)
+    return x.node
+
+
+def is_invariant(merge: Node) -> bool:
+    """Whether a loop hands this variable round unchanged."""
+    node = next((x.node for x in merge.inputs if x.node.op == "NextIteration"), None)
+    while node is not None and node.op in ("NextIteration", "Identity", "Switch"):
+        node = node.inputs[0].node
+    return node is merge

@@ -1,0 +1,78 @@
+"""Matrix products, and the rule that leaves the large ones to oneDNN."""
+
+from __future__ import annotations
+
+import string
+
+from tf_ipu_ops.grappler.graph import Node
+from tf_ipu_ops.grappler.lowering.context import Lowering, broadcastable, equal, require, rule
+from tf_ipu_ops.ir import sizes
+from tf_ipu_ops.ir.products import einsum
+from tf_ipu_ops.ir.sizes import Dim
+from tf_ipu_ops.ir.views import View
+
+_MOST_WEIGHT_ELEMENTS = 1 << 17
+
+
+def require_small(dtype: str, *matrices: Dim) -> None:
+    """One of a product's three matrices, the weight or its gradient, must stay in cache while rows stream past it."""
+    require(dtype in ("float32", "float64"), f"products of {dtype} have no generated code")
+    smallest = min((size for size in matrices if isinstance(size, int)), default=0)
+    require(
+        smallest <= _MOST_WEIGHT_ELEMENTS,
+        f"its smallest matrix has {smallest:,} elements; above {_MOST_WEIGHT_ELEMENTS:,} oneDNN is as fast",
+    )
+
+
+def _product(b: Lowering, equation: str, x: View, y: View) -> View:
+    left, right, kept = equation.replace("->", ",").split(",")
+    extents: dict[str, Dim] = {}
+    for labels, operand in ((left, x), (right, y)):
+        extents.update((label, size) for label, size in zip(labels, operand.shape) if size != 1)
+    batch = {
+        label
+        for label, m in zip(left, x.shape)
+        for other, n in zip(right, y.shape)
+        if label == other and 1 not in (m, n)
+    }
+    batch &= set(kept)
+    matrices = [
+        sizes.product(size for label, size in zip(labels, shape) if label not in batch)
+        for labels, shape in ((left, x.shape), (right, y.shape), (kept, [extents.get(i, 1) for i in kept]))
+    ]
+    require_small(x.dtype, *matrices)
+    return einsum(b, equation, x, y)
+
+
+@rule("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def matmul(b: Lowering, node: Node, x: View, y: View) -> View:
+    require(
+        min(x.rank, y.rank) >= 2 and (node.op != "MatMul" or x.rank == y.rank == 2), "its operands are not matrices"
+    )
+    require(x.dtype == y.dtype == node.types[0].dtype, "it mixes dtypes")
+    (equal if node.op == "BatchMatMul" else broadcastable)(x.shape[:-2], y.shape[:-2])
+    left = "km" if node.attribute("transpose_a") or node.attribute("adj_x") else "mk"
+    right = "nk" if node.attribute("transpose_b") or node.attribute("adj_y") else "kn"
+    equal([x.shape[left.index("k") - 2]], [y.shape[right.index("k") - 2]])
+    batch = string.ascii_uppercase[: max(x.rank, y.rank) - 2]
+    left, right = (batch[len(batch) + 2 - operand.rank :] + labels for operand, labels in ((x, left), (y, right)))
+    return _product(b, f"{left},{right}->{batch}mn", x, y)
+
+
+@rule("Einsum")
+def einsum_(b: Lowering, node: Node, *operands: View) -> View:
+    require(len(operands) == 2, "it is not a product of two tensors")
+    *terms, kept = node.attribute("equation").replace("->", ",").split(",")
+    spare = [letter for letter in string.ascii_letters if letter not in "".join(terms)]
+    hidden = [x.rank - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands)]
+    require(len(terms) == 2 and min(hidden) >= 0 and ("..." in kept or not any(hidden)), "its equation is not valid")
+    batch = "".join(spare[: max(hidden)])
+    terms = [term.replace("...", batch[len(batch) - count :]) for term, count in zip(terms, hidden)]
+    kept = kept.replace("...", batch)
+    for term, rank in ((terms[0], operands[0].rank), (terms[1], operands[1].rank), (kept, len(kept))):
+        require(len(set(term)) == len(term) == rank and set(term) <= set("".join(terms)), "it takes a diagonal")
+    for label in set(terms[0]) & set(terms[1]):
+        (broadcastable if label in batch else equal)(
+            *([x.shape[term.index(label)]] for term, x in zip(terms, operands))
+        )
+    return _product(b, f"{terms[0]},{terms[1]}->{kept}", *operands)

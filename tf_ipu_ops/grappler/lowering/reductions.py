@@ -1,0 +1,114 @@
+"""Reductions, and the row-wise ops that are built from them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tf_ipu_ops.grappler.graph import Node
+from tf_ipu_ops.grappler.lowering.context import Lowering, axes, equal, integers, known, require, rule
+from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
+from tf_ipu_ops.ir import dtypes, sizes
+from tf_ipu_ops.ir.formula import apply, cast, select
+from tf_ipu_ops.ir.kernel import POSITIONS, Access, SegmentSum
+from tf_ipu_ops.ir.views import View
+
+_PRIMITIVES = {
+    "Sum": "add",
+    "Mean": "add",
+    "Prod": "mul",
+    "Max": "maximum",
+    "Min": "minimum",
+    "All": "and",
+    "Any": "or",
+}
+_MOST_LABELS = 1 << 17
+"""Every block of a segment sum scans all labels."""
+
+
+@rule(*_PRIMITIVES)
+def reduce(b: Lowering, node: Node, x: View, along: View) -> View:
+    require(along.rank <= 1, "its axes are not a vector")
+    reduced = axes(integers(along, "axes"), x.rank)
+    keep = node.attribute("keep_dims")
+    shape = [1 if i in reduced else size for i, size in enumerate(x.shape) if keep or i not in reduced]
+    if node.op == "Prod" and x.dtype in INDEX_TYPES and x.rank == 1 == len(reduced) and x.known is not None:
+        product = sizes.product(known(x, "operand"))
+        require(abs(sizes.estimate(product, 1)) < 2**31, "its product overflows")
+        return b.reshape(b.constant(np.array(product, object), x.dtype), shape)
+    require(x.size != 0 and (node.op != "Mean" or x.dtype in dtypes.FLOATS), "it is empty, or a mean of integers")
+    total = b.reduce(_PRIMITIVES[node.op], x, reduced)
+    if node.op == "Mean" and total is not x:
+        count = b.number(sizes.product(x.shape[i] for i in reduced))
+        total = b.map(lambda s, n: s / cast(n, s.dtype), total, count)
+    return b.reshape(b.cast(total, x.dtype), shape)
+
+
+@rule("BiasAddGrad")
+def bias_add_grad(b: Lowering, node: Node, dy: View) -> View:
+    require(dy.rank >= 2 and node.attribute("data_format", "NHWC") == "NHWC", "its channels are not last")
+    return b.reshape(b.sum(dy, range(dy.rank - 1)), dy.shape[-1:])
+
+
+@rule("L2Loss")
+def l2_loss(b: Lowering, node: Node, x: View) -> View:
+    require(x.dtype not in dtypes.HALVES, "it has no generated code for the half types")
+    return b.reshape(b.sum(b.map(lambda v: v * v * 0.5, x), range(x.rank)), ())
+
+
+def _softmax_parts(b: Lowering, logits: View) -> tuple[View, View, View]:
+    """The logits less their row's maximum, the exponentials of those, and each row's sum of them."""
+    require(logits.rank >= 1, "its logits are a scalar")
+    logits, last = b.cast(logits, dtypes.working_type(logits.dtype)), [logits.rank - 1]
+    shifted = b.map(lambda x, top: x - top, logits, b.reduce("maximum", logits, last))
+    exponentials = b.map(lambda x: apply("exp", x), shifted)
+    return shifted, exponentials, b.sum(exponentials, last)
+
+
+def _softmax(b: Lowering, logits: View) -> View:
+    _, exponentials, total = _softmax_parts(b, logits)
+    return b.map(lambda e, scale: e * scale, exponentials, b.map(lambda s: 1 / s, total))
+
+
+def _log_softmax(b: Lowering, logits: View) -> View:
+    shifted, _, total = _softmax_parts(b, logits)
+    return b.map(lambda x, log: x - log, shifted, b.map(lambda s: apply("log", s), total))
+
+
+@rule("Softmax", "LogSoftmax")
+def softmax(b: Lowering, node: Node, logits: View) -> View:
+    return b.cast((_softmax if node.op == "Softmax" else _log_softmax)(b, logits), logits.dtype)
+
+
+@rule("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
+def cross_entropy(b: Lowering, node: Node, logits: View, labels: View) -> list[View]:
+    require(logits.rank == 2, "its logits are not a matrix")
+    log_p, p = _log_softmax(b, logits), _softmax(b, logits)
+    if node.op.startswith("Sparse"):
+        equal(labels.shape, logits.shape[:1])
+        count = logits.shape[1]
+        b.check(b.map(lambda i, n: (i < 0) | (cast(i, "int64") >= n), labels, b.number(count)))
+        classes = b.cast(b.arange(count), labels.dtype)
+        column = b.reshape(labels, (*labels.shape, 1))
+        terms = b.map(lambda i, j, log: select(i == j, -log, 0), column, classes, log_p)
+        gradient = b.map(lambda i, j, q: q - cast(i == j, q.dtype), column, classes, p)
+    else:
+        equal(labels.shape, logits.shape)
+        labels = b.cast(labels, p.dtype)
+        terms, gradient = b.map(lambda y, log: y * -log, labels, log_p), b.map(lambda y, q: q - y, labels, p)
+    return [b.cast(x, logits.dtype) for x in (b.reshape(b.sum(terms, [1]), logits.shape[:1]), gradient)]
+
+
+@rule("UnsortedSegmentSum")
+def segment_sum(b: Lowering, node: Node, data: View, labels: View, segments: View) -> View:
+    """A sparse gradient becomes dense only a block at a time, in cache, on its way into the optimizer."""
+    require(data.dtype in ("float32", "float64") and labels.dtype in INDEX_TYPES, "it has no code for those dtypes")
+    require(segments.rank == 0 and sizes.estimate(labels.size) <= _MOST_LABELS, "it has too many labels")
+    equal(labels.shape, data.shape[: labels.rank])
+    (count,) = known(segments, "number of segments")
+    require(sizes.is_extent(count) and sizes.estimate(count) < 2**31, "its number of segments is not valid")
+    b.check(b.map(lambda i, n: cast(i, "int64") >= n, labels, b.number(count)))
+    out = View.new(data.dtype, (count, *data.shape[labels.rank :]))
+    width = sizes.product(out.shape[1:])
+    reads = (Access(POSITIONS, 0, (1,)), *(Access(b.whole(x).buffer, 0, (0,)) for x in (labels, data)))
+    b.add(SegmentSum((count,), reads, (Access(out.buffer, 0, (width,)),), 1, node.name, labels.size, width))
+    return out

@@ -1,0 +1,142 @@
+"""Shapes and the arithmetic on them, which is done before the kernel runs, in terms of its sizes."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Callable, Sequence
+
+import numpy as np
+
+from tf_ipu_ops.grappler.graph import Node
+from tf_ipu_ops.grappler.lowering.context import Lowering, axis, broadcastable, integers, known, require, rule, shape_of
+from tf_ipu_ops.ir import dtypes, sizes
+from tf_ipu_ops.ir.builder import broadcast_shape
+from tf_ipu_ops.ir.sizes import Dim
+from tf_ipu_ops.ir.views import View
+
+INDEX_TYPES = ("int32", "int64")
+_MOST_KNOWN = 64
+
+
+def _static(function: Callable[[int, int], int]) -> Callable[[Dim, Dim], Dim | None]:
+    return lambda a, b: function(a, b) if isinstance(a, int) and isinstance(b, int) else None
+
+
+def _floor_divide(a: Dim, b: Dim) -> Dim | None:
+    return None if not sizes.is_extent(b) else sizes.divide(a, b) or _static(operator.floordiv)(a, b)
+
+
+def _maximum(a: Dim, b: Dim) -> Dim | None:
+    return a if sizes.is_extent(a) and b in (0, 1) else _static(max)(a, b)
+
+
+ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
+    **dict.fromkeys(("Add", "AddV2"), operator.add),
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Cast": lambda x: x,
+    "FloorDiv": _floor_divide,
+    "FloorMod": lambda a, b: None if b == 0 else _static(operator.mod)(a, b),
+    "Maximum": _maximum,
+    "Minimum": _static(min),
+}
+
+
+def fold(b: Lowering, node: Node, operands: Sequence[View]) -> View | None:
+    """The result of arithmetic on known indices, if it is again a small number or a size."""
+    if node.op not in ARITHMETIC or not all(x.dtype in INDEX_TYPES for x in operands):
+        return None
+    arrays, dtype = [x.known for x in operands], node.types[0].dtype
+    if dtype not in INDEX_TYPES or any(array is None or array.size > _MOST_KNOWN for array in arrays):
+        return None
+    spread = np.broadcast_arrays(*arrays)
+    values: list[Any] = list(map(ARITHMETIC[node.op], *(array.reshape(-1).tolist() for array in spread)))
+    if not all(abs(x) < 2**31 if isinstance(x, int) else x is not None and sizes.is_extent(x) for x in values):
+        return None
+    return b.constant(np.array(values, object).reshape(spread[0].shape), dtype)
+
+
+def _indices(b: Lowering, node: Node, values: Any) -> View:
+    return b.constant(np.array(values, object), node.types[0].dtype)
+
+
+@rule("Shape", "ShapeN")
+def shape(b: Lowering, node: Node, *operands: View) -> list[View]:
+    return [_indices(b, node, x.shape) for x in operands]
+
+
+@rule("Size")
+def size(b: Lowering, node: Node, x: View) -> View:
+    return _indices(b, node, x.size)
+
+
+@rule("Rank")
+def rank(b: Lowering, node: Node, x: View) -> View:
+    return _indices(b, node, x.rank)
+
+
+@rule("Range")
+def arange(b: Lowering, node: Node, start: View, limit: View, delta: View) -> View:
+    require(start.dtype in INDEX_TYPES and start.rank == limit.rank == delta.rank == 0, "it is not a range of integers")
+    (first,), (step,), (stop,) = integers(start, "start"), integers(delta, "step"), known(limit, "limit")
+    require(step > 0 and (stop >= first if isinstance(stop, int) else (first, step) == (0, 1)), "it does not count up")
+    count = len(range(first, stop, step)) if isinstance(stop, int) else stop
+    if isinstance(count, int) and count <= _MOST_KNOWN:
+        return _indices(b, node, list(range(first, stop, step)))
+    return b.cast(b.arange(count, first, step), start.dtype)
+
+
+@rule("BroadcastArgs")
+def broadcast_args(b: Lowering, node: Node, x: View, y: View) -> View:
+    broadcastable(shape_of(x), shape_of(y))
+    return _indices(b, node, broadcast_shape([shape_of(x), shape_of(y)]))
+
+
+@rule("BroadcastGradientArgs")
+def broadcast_gradient_args(b: Lowering, node: Node, x: View, y: View) -> list[View]:
+    """TensorFlow would also list an unknown size that turns out to be 1, but a sum over that changes nothing."""
+    shapes = shape_of(x), shape_of(y)
+    broadcastable(*shapes)
+    for user in (user for i in (0, 1) for user in b.consumers.get(node.output(i), ())):
+        reshaped = all(after.op == "Reshape" for after in b.consumers.get(user.output(), ()))
+        require(user.op == "Sum" and (reshaped or user.attribute("keep_dims")), "it does not just undo a broadcast")
+    full = max(map(len, shapes))
+    padded = [[1] * (full - len(own)) + own for own in shapes]
+    return [_indices(b, node, [i for i, n in enumerate(own) if n == 1 and padded[0] != padded[1]]) for own in padded]
+
+
+@rule("ConcatOffset")
+def concat_offset(b: Lowering, node: Node, along: View, *parts: View) -> list[View]:
+    shapes = [shape_of(part) for part in parts]
+    joined = axis(along, len(shapes[0]))
+    starts = [sum(earlier[joined] for earlier in shapes[:i]) for i in range(len(shapes))]
+    require(all(start == 0 or sizes.is_extent(start) for start in starts), "it joins unknown sizes")
+    return [_indices(b, node, [start if i == joined else 0 for i in range(len(shapes[0]))]) for start in starts]
+
+
+@rule("InvertPermutation")
+def invert_permutation(b: Lowering, node: Node, x: View) -> View:
+    order = integers(x, "permutation")
+    require(x.rank == 1 and sorted(order) == list(range(len(order))), "it is given no permutation")
+    return _indices(b, node, [order.index(i) for i in range(len(order))])
+
+
+@rule("DynamicStitch")
+def dynamic_stitch(b: Lowering, node: Node, *operands: View) -> View:
+    half = len(operands) // 2
+    stitched: dict[int, Dim] = {}
+    for positions, values in zip(operands[:half], operands[half:]):
+        require(values.dtype in INDEX_TYPES and positions.shape == values.shape, "it does not stitch a shape")
+        stitched.update(zip(integers(positions, "positions"), known(values, "values")))
+    require(sorted(stitched) == list(range(len(stitched))), "it leaves gaps")
+    return _indices(b, node, [stitched[i] for i in range(len(stitched))])
+
+
+@rule("GatherV2")
+def gather(b: Lowering, node: Node, x: View, indices: View, along: View) -> View:
+    is_shape = x.rank == 1 and x.dtype in dtypes.INTEGERS and not node.attribute("batch_dims")
+    require(is_shape, "TensorFlow's kernel already reads each element once")
+    values, picks = known(x, "operand"), integers(indices, "indices")
+    require(axis(along, 1) == 0 and all(0 <= i < len(values) for i in picks), "an index is out of range")
+    return b.reshape(_indices(b, node, [values[i] for i in picks]), indices.shape)

@@ -1,0 +1,76 @@
+"""The options of the pass, which are the same wherever it is turned on."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from typing import Any, Iterable, Mapping
+
+from tf_ipu_ops import ops
+
+MANDATORY_PATTERNS = ("ReciprocalGrad", "PowArg0Grad", "PowArg1Grad")
+PATTERNS = (*MANDATORY_PATTERNS, "DepthwiseConvolution")
+FUSED_VARIANT = "FusedInplace"
+DEFAULT_PRIORITY = 10.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    fuse: bool = True
+    inplace: bool = True
+    patterns: frozenset[str] = frozenset(PATTERNS)
+    inplace_priorities: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """By variant or by node name. A priority of 0 or less rules a choice out."""
+
+    @classmethod
+    def parse(cls, caller: str, given: Mapping[str, Any]) -> Options:
+        """Checks the keyword arguments that the public function `caller` received."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        unknown = {name: value for name, value in given.items() if name not in names}
+        if unknown:
+            raise TypeError(f"{caller} takes the options {', '.join(names)}. Received: {unknown}")
+        for name in ("fuse", "inplace"):
+            if not isinstance(given.get(name, True), bool):
+                raise TypeError(f"{caller} needs True or False for `{name}`. Received: {given[name]!r}")
+        patterns = _patterns(caller, given.get("patterns"))
+        priorities = _priorities(caller, given.get("inplace_priorities"))
+        return cls(given.get("fuse", True), given.get("inplace", True), patterns, priorities)
+
+
+PACKAGE_OPS_ONLY = Options(fuse=False, inplace=False, patterns=frozenset())
+"""What a function gets if the pass is off: the package's ops run as custom ops, and stock ops are left alone."""
+
+
+def _patterns(caller: str, given: Mapping[str, bool] | Iterable[str] | None) -> frozenset[str]:
+    """A mapping switches single patterns on or off; a list names all that are on."""
+    if given is None:
+        return frozenset(PATTERNS)
+    if isinstance(given, bool):
+        given = dict.fromkeys(PATTERNS, given)
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TypeError(f"{caller} needs a mapping or a list of names for `patterns`. Received: {given!r}")
+    switches = given if isinstance(given, Mapping) else {**dict.fromkeys(PATTERNS, False), **dict.fromkeys(given, True)}
+    unknown = [name for name in switches if name not in PATTERNS]
+    if unknown:
+        raise ValueError(f"{caller} knows the patterns {', '.join(PATTERNS)}. Received: {unknown}")
+    missing = [name for name in MANDATORY_PATTERNS if not switches.get(name, True)]
+    if missing:
+        raise ValueError(f"{caller} cannot switch off a mandatory pattern: {', '.join(missing)}. Received: {given!r}")
+    return frozenset(name for name in PATTERNS if switches.get(name, True))
+
+
+def _priorities(caller: str, given: Mapping[str, float] | None) -> dict[str, float]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(
+        isinstance(name, str) and isinstance(value, numbers.Real) and value == value for name, value in given.items()
+    ):
+        raise TypeError(f"{caller} needs a mapping from names to numbers for `inplace_priorities`. Received: {given!r}")
+    variants = {FUSED_VARIANT, *(op.inplace.variant for op in ops.TABLE.values() if op.inplace)}
+    unknown = [name for name in given if name.endswith("Inplace") and name not in variants]
+    if unknown:
+        raise ValueError(
+            f"{caller} knows no such in-place variant. They are named like ReluInplace, PowLhsInplace and "
+            f"{FUSED_VARIANT}. Received: {unknown}"
+        )
+    return {name: float(value) for name, value in given.items()}

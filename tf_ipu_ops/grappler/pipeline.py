@@ -1,0 +1,32 @@
+"""The pass: the steps that it takes, in order."""
+
+from __future__ import annotations
+
+import time
+
+from tf_ipu_ops.grappler import emission, fusion, identities, inplace, marks, patterns
+from tf_ipu_ops.grappler.graph import Graph
+from tf_ipu_ops.grappler.options import Options
+from tf_ipu_ops.grappler.report import Report
+
+PASSES = (
+    patterns.rewrite_patterns,  # Before fusion, which hides the nodes that patterns match.
+    fusion.fuse,
+    inplace.select_in_place,  # After all rewriting: it depends on who reads each tensor.
+    emission.compile_kernels,
+)
+
+
+def run(graph: Graph, options: Options, function: str) -> Report:
+    started = time.perf_counter()
+    report = Report(function, original_graph_def=graph.definition, graph_def=graph.definition)
+    graph.tidy()
+    marks.collapse(graph)  # Before the identities go, which delimit the marks.
+    identities.bypass(graph)
+    for step in PASSES:
+        step(graph, options, report)
+    if report.kernels or report.patterns:
+        marks.restore(graph)
+        report.graph_def = graph.to_graph_def()
+    report.seconds = time.perf_counter() - started
+    return report

@@ -6,7 +6,7 @@ starts, so a wrong choice could cost an allocation but never a value.
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping, NamedTuple
+from typing import Iterator, NamedTuple
 
 from tf_ipu_ops import ops
 from tf_ipu_ops.grappler import branches
@@ -36,7 +36,7 @@ def select_in_place(graph: Graph, options: Options, report: Report) -> None:
     if not options.inplace or not kernels:
         return
     selection = _Selection(graph)
-    candidates = [candidate for node in kernels for candidate in _candidates(node, options.inplace_priorities)]
+    candidates = [candidate for node in kernels for candidate in _candidates(node, options)]
     for candidate in sorted(candidates, key=lambda candidate: -candidate.priority):
         try:
             report.inplace.append(selection.accept(candidate))
@@ -47,7 +47,7 @@ def select_in_place(graph: Graph, options: Options, report: Report) -> None:
     graph.tidy()
 
 
-def _candidates(node: KernelNode, priorities: Mapping[str, float]) -> Iterator[_Candidate]:
+def _candidates(node: KernelNode, options: Options) -> Iterator[_Candidate]:
     variant, priority = FUSED_VARIANT, DEFAULT_PRIORITY
     positions = [i for i, (buffer, _) in enumerate(node.kernel.inputs) if buffer in node.memory.targets]
     single = node.single_op
@@ -56,9 +56,7 @@ def _candidates(node: KernelNode, priorities: Mapping[str, float]) -> Iterator[_
         variant, priority = entry.inplace.variant, entry.inplace.priority
         target = node.members[single][0][entry.inplace.operand]
         positions = [node.arguments.index(target) if target in node.arguments else -1]
-    names = {member.name for member in node.members} | {node.name}
-    by_name = [p for key, p in priorities.items() if any(f"/{key}/" in f"/{name}/" for name in names)]
-    priority = by_name[-1] if by_name else priorities.get(variant, priority)
+    priority = options.priority(variant, priority, [member.name for member in (node, *node.members)])
     return (_Candidate(priority, node, variant, position) for position in positions)
 
 

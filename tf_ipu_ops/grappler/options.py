@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable, Mapping, Sequence
 
 from tf_ipu_ops import ops
 
@@ -21,6 +21,12 @@ class Options:
     patterns: frozenset[str] = frozenset(PATTERNS)
     inplace_priorities: Mapping[str, float] = dataclasses.field(default_factory=dict)
     """By variant or by node name. A priority of 0 or less rules a choice out."""
+
+    def priority(self, variant: str, default: float, names: Sequence[str]) -> float:
+        """The priority of a choice that covers the nodes `names`. A key may be any run of a name's scopes."""
+        given = self.inplace_priorities
+        by_name = [value for key, value in given.items() if any(f"/{key}/" in f"/{name}/" for name in names)]
+        return by_name[-1] if by_name else given.get(variant, default)
 
     @classmethod
     def parse(cls, caller: str, given: Mapping[str, Any]) -> Options:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import Expr, apply, select
 from tf_ipu_ops.ops.table import define
@@ -54,7 +56,8 @@ def divide(x: Expr, y: Expr) -> Expr:
 @divide.define_gradient
 def _divide_grad(dy: Expr, x: Expr, y: Expr) -> tuple[Expr, Expr]:
     # Dividing by a small y comes last and by a large y first, so no intermediate exceeds the result.
-    return dy / y, -select(abs(y) < 1, dy * (x / y) / y, dy / y * (x / y))
+    divides_last = (abs(y) < 1) | (abs(x) == math.inf)
+    return dy / y, -select(divides_last, dy * (x / y) / y, dy / y * (x / y))
 
 
 @define()

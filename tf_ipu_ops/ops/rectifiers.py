@@ -57,7 +57,8 @@ def leaky_relu(x: Expr, negative_slope: float = 0.2) -> Expr:
 @define()
 def prelu(x: Expr, alpha: Expr) -> Expr:
     """x if x > 0, else alpha x"""
-    return select(x >= 0, x, alpha * select(alpha == 0, maximum(x, -1), x))  # 0 * -inf would be NaN.
+    # 0 * -inf would be NaN. `alpha` is not a bare factor, since TFLite folds a product with constant zeros wrongly.
+    return select(x >= 0, 1, alpha) * select(alpha == 0, maximum(x, -1), x)
 
 
 @prelu.define_gradient

@@ -13,7 +13,7 @@ from tf_ipu_ops.ops.table import define
 def sigmoid(x: Expr) -> Expr:
     """1 / (1 + e^-x)
 
-    The gradient reads only the output, so its error bound is absolute for x > 0.
+    The gradient reads only the output, so its error bound is absolute.
     """
     return apply("sigmoid", x)
 

@@ -8,10 +8,26 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable
 
 from tf_ipu_ops import formulas, functions, layers
+from tf_ipu_ops.custom_ops.cpu.runtime import SlowPathWarning
 from tf_ipu_ops.functions import elementwise
+from tf_ipu_ops.grappler import PassFailedWarning, disable, enable, enabled, explain, optimize, reports
+from tf_ipu_ops.strategy import IPUStrategy
 
 globals().update(functions.FUNCTIONS)
-__all__ = ["elementwise", "formulas", "layers"]
+__all__ = [
+    "IPUStrategy",
+    "PassFailedWarning",
+    "SlowPathWarning",
+    "disable",
+    "elementwise",
+    "enable",
+    "enabled",
+    "explain",
+    "formulas",
+    "layers",
+    "optimize",
+    "reports",
+]
 __all__ += functions.FUNCTIONS
 
 if TYPE_CHECKING:

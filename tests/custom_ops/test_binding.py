@@ -10,8 +10,9 @@ import pytest
 import tensorflow as tf
 
 import tf_ipu_ops as ipu
-from tf_ipu_ops import ops
+from tf_ipu_ops import compat, ops
 from tf_ipu_ops.custom_ops import binding
+from tf_ipu_ops.custom_ops.cpu import runtime
 from tf_ipu_ops.ir import serialize
 
 MODES = {"eager": lambda f: f, "traced": tf.function, "xla": lambda f: tf.function(f, jit_compile=True)}
@@ -232,4 +233,44 @@ def test_a_session_graph():
 
 @pytest.fixture
 def no_loop_fallback(monkeypatch):
-    monkeypatch.setattr(ipu.compat.pfor, "_fallback_converter", lambda inputs, **_: pytest.fail(inputs.op_type))
+    monkeypatch.setattr(compat.pfor, "_fallback_converter", lambda inputs, **_: pytest.fail(inputs.op_type))
+
+
+needs_back_end = pytest.mark.skipif(not runtime.available(), reason="Needs the CPU back end.")
+
+
+@pytest.fixture
+def executed(monkeypatch):
+    """The attributes of each custom op that is run eagerly."""
+    calls, execute = [], compat.execute_unrecorded
+    monkeypatch.setattr(compat, "execute_unrecorded", lambda *args: calls.append(args[2]) or execute(*args))
+    return calls
+
+
+@needs_back_end
+def test_eager_calls_and_gradients_run_one_kernel_for_every_length(executed):
+    for length in (0, 1, 7, 1000):
+        np.testing.assert_allclose(by_tape(ipu.softsign)(tf.ones(length)), np.full(length, 0.25))
+    assert (len(executed), len(set(executed))) == (8, 2)
+
+
+@needs_back_end
+def test_the_raw_op_has_a_registered_gradient(executed):
+    ipu.softsign(1.0)
+
+    def raw(x):
+        return runtime.library().ipu_elementwise([x], kernel=executed[0][-1])
+
+    assert by_tape(raw)(tf.constant(1.0)) == tf.function(by_graph(raw))(tf.constant(1.0)) == 0.25
+
+
+def test_on_another_device_the_stock_form_runs(executed):
+    with tf.device("/GPU:0"):  # Where there is none, soft placement runs the stock ops on the CPU.
+        np.testing.assert_allclose(by_tape(polynomial)(tf.constant(X)), POLYNOMIAL_DERIVATIVES[1])
+    assert not executed
+
+
+def test_an_eager_call_leaves_its_operand_alone():
+    x = tf.constant(-np.ones(100_000, "float32"))
+    ipu.relu(x)
+    assert np.all(x.numpy() == -1)

@@ -14,7 +14,7 @@ from tf_ipu_ops.ir import dtypes
 
 
 def _reciprocal_grad(graph: Graph, node: Node) -> Sequence[Node] | None:
-    """ReciprocalGrad(y, dy) -> -(y * y * dy), which is the order of TensorFlow's own kernel."""
+    """ReciprocalGrad(y, dy) -> -(y * y) * dy, and 0 where dy is 0, as in TensorFlow's own kernel."""
     if node.op not in ("ReciprocalGrad", "InvGrad") or node.types[0].dtype not in dtypes.FLOATS:
         return None
 
@@ -23,8 +23,8 @@ def _reciprocal_grad(graph: Graph, node: Node) -> Sequence[Node] | None:
 
     y, dy = node.inputs
     square = primitive("Square", y)
-    product = primitive("Mul", square.output(), dy)
-    return square, product, dataclasses.replace(primitive("Neg", product.output()), name=node.name)
+    slope = primitive("Neg", square.output())
+    return square, slope, dataclasses.replace(primitive("MulNoNan", slope.output(), dy), name=node.name)
 
 
 _REWRITES: dict[str, Callable[[Graph, Node], Sequence[Node] | None]] = {

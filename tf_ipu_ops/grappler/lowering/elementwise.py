@@ -29,7 +29,12 @@ def stock(b: Lowering, node: Node, *operands: View) -> View:
     require(op and dtype in op.dtypes, f"{node.op} has no generated code for {dtype}")
     require(node.types[0].dtype in dtypes.ALL and not node.attribute("Truncate"), "that cast has no generated code")
     assert op is not None
-    return _map(b, lambda *scalars: op(node.attribute, *scalars), operands, specialize=node.op == "Pow")
+    can_raise = op.rejects is not None and dtype in dtypes.INTEGERS
+    if op.rejects and can_raise:
+        last = operands[-1]
+        if not last.buffer.is_constant or any(map(op.rejects, last.buffer.known.tolist())):
+            b.check(b.map(op.rejects, last))
+    return _map(b, lambda *scalars: op(node.attribute, *scalars), operands, specialize=node.op == "Pow" or can_raise)
 
 
 @rule("BiasAdd")
@@ -49,7 +54,7 @@ def package_op(b: Lowering, node: marks.MarkedNode, *operands: View) -> View:
 
 
 def _map(b: Lowering, formula: Callable[..., Expr], operands: tuple[View, ...], specialize: bool) -> View:
-    """To `specialize` is to write a constant last operand into the code: most constant powers are products."""
+    """To `specialize` is to write a constant last operand into the code, where powers and quotients become products."""
     last = operands[-1]
     if not (specialize and last.buffer.is_constant and last.buffer.size == 1):
         return b.map(formula, *operands)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Callable, Sequence
 from tf_ipu_ops.custom_ops.cpu.vecmath import arithmetic, error_function, exponential, logarithm, power, trigonometric
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import Expr, rewrite
+from tf_ipu_ops.ir.simplify import simplify
 
 if TYPE_CHECKING:
     from tf_ipu_ops.custom_ops.cpu.target import Target
@@ -44,6 +45,6 @@ def expand(outputs: Sequence[Expr], target: Target) -> list[Expr]:
             return _TWO_FORMS[node.op](*node.args, tables)
         if node.op in _ONE_FORM:
             return _ONE_FORM[node.op](*node.args)
-        return arithmetic.folded(node)
+        return simplify(node)  # So that pow(x, 3 - 1) is seen to be a square.
 
     return rewrite(outputs, lower)

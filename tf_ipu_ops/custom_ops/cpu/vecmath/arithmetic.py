@@ -3,23 +3,11 @@
 from __future__ import annotations
 
 import math
-import operator
 
 from tf_ipu_ops.custom_ops.cpu import llvm
 from tf_ipu_ops.custom_ops.cpu.vecmath.nodes import FORMATS, at_least, bitcast, bits, copysign, fma, iterate
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import Expr, apply, cast, const, select
-
-_FOLDABLE = {op: getattr(operator, op) for op in ("neg", "abs", "add", "sub", "mul", "lt", "le", "eq", "ne")}
-
-
-def folded(node: Expr) -> Expr:
-    """`node`, or its value if it is simple arithmetic on constants, so that pow(x, 3 - 1) is seen to be a square."""
-    if node.op == "select" and node.args[0].op == "const":
-        return node.args[1 if node.args[0].value else 2]
-    if node.op in _FOLDABLE and all(arg.op == "const" and arg.dtype in FORMATS for arg in node.args):
-        return const(_FOLDABLE[node.op](*(llvm.rounded(arg.value, arg.dtype) for arg in node.args)), node.dtype)
-    return node
 
 
 def convert(x: Expr, dtype: str) -> Expr:

@@ -26,10 +26,10 @@ def formula_of(fn, *arrays):
     return Formula(dtypes, (fn(*(placeholder(i, dtype) for i, dtype in enumerate(dtypes))),))
 
 
-def check(formula, *arrays, overwritten=None, storage=()):
+def check(formula, *arrays, name="Fused", overwritten=None, storage=()):
     """Runs `formula`, compares it with its stock form, and returns what the plugin saw."""
     (expected,) = (y.numpy() for y in stock.evaluate(formula, [tf.constant(x) for x in arrays]))
-    call = binding.plan(formula, [tf.TensorShape(x.shape) for x in arrays], overwritten)
+    call = binding.plan(name, formula, [tf.TensorShape(x.shape) for x in arrays], overwritten)
     inputs = [arrays[i] for i in call.order]
     actual = plugin.call(build.library_path(), call.symbol, inputs, expected, call.attributes, storage)
     np.testing.assert_allclose(actual, expected, rtol=1e-3 if actual.dtype == np.float16 else 1e-5)
@@ -50,13 +50,14 @@ def check(formula, *arrays, overwritten=None, storage=()):
 )
 def test_the_basic_ops_are_one_step(name, symbol, step, dtype):
     arrays = [(X[::-1] + 4.5).astype(dtype), X.astype(dtype), X[::-1].astype(dtype)][: TABLE[name].arity]
-    seen = check(TABLE[name].formula(dtype), *arrays)
+    seen = check(TABLE[name].formula(dtype), *arrays, name=name)
     assert (seen.symbol, seen.flags) == (symbol, {"elementwise", "stateless", "hashable"})
     assert seen.steps in ([step], [f"{step} codelet"], [f"{step} vertex"])
 
 
-def test_relu_with_parameters_is_not_popnn():
-    assert check(TABLE["Relu"].bind(max_value=1.0).formula("float32"), X).steps == ["map codelet"]
+def test_only_the_plain_relu_is_popnn():
+    assert check(TABLE["Relu"].bind(max_value=1.0).formula("float32"), X, name="Relu").steps == ["map codelet"]
+    assert check(TABLE["Clip"].bind(min_value=0).formula("float32"), X * np.nan, name="Clip").steps == ["map codelet"]
 
 
 def test_popnn_relu_turns_nan_into_zero():
@@ -69,7 +70,7 @@ def test_popnn_relu_turns_nan_into_zero():
 @pytest.mark.parametrize("name", ["Relu", "Tanh", "Softsign", "Reciprocal", "Pow"])
 def test_in_place_only_where_the_target_is_writeable(name, dtype, storage):
     arrays = [np.full((2, 3), 1.5, dtype), X.astype(dtype)][: TABLE[name].arity]
-    seen = check(TABLE[name].formula(dtype), *arrays, overwritten=0, storage=[storage])
+    seen = check(TABLE[name].formula(dtype), *arrays, name=name, overwritten=0, storage=[storage])
     assert seen.symbol.endswith("Inplace")
     assert "aliased" in seen.flags
     assert ("inplace" in seen.steps[-1].lower().replace(" ", "")) == (storage == "variable")

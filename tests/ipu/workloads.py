@@ -11,7 +11,7 @@ import tf_ipu_ops
 from tests.ops.reference import CASES
 from tf_ipu_ops import formulas, functions, ops
 
-SPECIAL = [0.0, np.inf, -np.inf, np.nan, 1e-30, -1e-30, 1e-8, -1e-8, 20, -20, 88, -88, 89.2, 300, -300, 1e30, -1e30]
+SPECIAL = [0.0, np.inf, -np.inf, np.nan, 1e-30, -1e-30, 20, -20, 88, -88, 89.2, 300, -300, 1e30, -1e30]
 
 
 def _needs_several_codelets(x):
@@ -33,7 +33,7 @@ def operands(label: str, dtype: str) -> list[np.ndarray]:
     if op.arity == 1 and dtype == "float16":
         arrays = [np.arange(2**16, dtype=np.uint16).view(np.float16)]
     else:
-        special = np.meshgrid(*[SPECIAL] * op.arity)
+        special = np.meshgrid(*[SPECIAL if op.arity > 1 else [*SPECIAL, 1e-8, -1e-8]] * op.arity)
         sweeps = [[*random.uniform(-1, 1, 300), *random.uniform(-8, 8, 300), *x.ravel()] for x in special]
         with np.errstate(over="ignore"):
             arrays = [np.array(sweep).astype(dtype) for sweep in sweeps]

@@ -14,7 +14,7 @@ from tf_ipu_ops import compat
 from tf_ipu_ops.custom_ops.poplar import build
 from tf_ipu_ops.custom_ops.poplar.lowering import Unsupported, lower
 from tf_ipu_ops.ir import serialize
-from tf_ipu_ops.ir.formula import Expr, Formula, placeholder
+from tf_ipu_ops.ir.formula import Formula, placeholder
 from tf_ipu_ops.ops import TABLE
 
 _deferred = contextvars.ContextVar("deferred", default=False)
@@ -42,7 +42,7 @@ def evaluate(name: str, formula: Formula, operands: Sequence[tf.Tensor]) -> tf.T
     if all(map(is_constant, operands)):
         return None  # XLA folds stock ops, and may need the value for a shape.
     try:
-        call = plan(formula, [x.shape for x in operands])
+        call = plan(name, formula, [x.shape for x in operands])
     except Unsupported:
         return None
     return emit(call, operands, name)
@@ -58,8 +58,8 @@ def deferred() -> Iterator[None]:
         _deferred.reset(token)
 
 
-def plan(formula: Formula, shapes: Sequence[tf.TensorShape], overwritten: int | None = None) -> Call:
-    """The call for a formula with one output. The input `overwritten` must have the result's shape and dtype."""
+def plan(name: str, formula: Formula, shapes: Sequence[tf.TensorShape], overwritten: int | None = None) -> Call:
+    """The call for the op `name`, which has one output. The input `overwritten` must be like that output."""
     if not all(shape.is_fully_defined() for shape in shapes):
         raise Unsupported("a shape is not static")
     shape = functools.reduce(tf.broadcast_static_shape, shapes)
@@ -69,8 +69,7 @@ def plan(formula: Formula, shapes: Sequence[tf.TensorShape], overwritten: int | 
     full = [i for i, other in enumerate(shapes) if other == shape]
     positions = range(len(shapes))
     suffix = "" if overwritten is None else "Inplace"
-    name = popnn_name(formula)
-    if name and len(full) == len(shapes) and not (suffix and name.endswith("Grad")):
+    if calls_popnn(name, formula) and len(full) == len(shapes):
         return Call(f"IpuOps{name}{suffix}", "", tuple(positions), y.dtype, shape)
     # `is_elementwise` and in-place work are promises about input 0, so one that can keep them goes first.
     first = next(iter(full), 0) if overwritten is None else overwritten
@@ -111,16 +110,13 @@ def is_constant(tensor: tf.Tensor) -> bool:
     return _constancy[tensor.op]
 
 
-def popnn_name(formula: Formula) -> str | None:
-    """The table's name for `formula`, if popnn has vertices for it."""
-    name = _popnn_formulas().get(formula.outputs[0])
-    return name if name and TABLE[name].arity == len(formula.input_dtypes) else None
-
-
-@functools.lru_cache(maxsize=None)
-def _popnn_formulas() -> dict[Expr, str]:
-    names = ("Relu", "ReluGrad", "Tanh", "TanhGrad")
-    return {TABLE[name].formula(dtype).outputs[0]: name for name in names for dtype in ("float16", "float32")}
+def calls_popnn(name: str, formula: Formula) -> bool:
+    """Whether popnn has vertices for the op `name`. Its Relu drops NaN, so it serves no other op with that formula."""
+    (y,) = formula.outputs
+    if name not in ("Relu", "ReluGrad", "Tanh", "TanhGrad") or y.dtype not in ("float16", "float32"):
+        return False
+    plain = TABLE[name].formula(y.dtype)  # Without parameters.
+    return y is plain.outputs[0] and formula.input_dtypes == plain.input_dtypes
 
 
 @functools.lru_cache(maxsize=4096)

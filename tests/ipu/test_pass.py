@@ -1,0 +1,302 @@
+"""`IPUStrategy` on Graphcore's TensorFlow: what is fused, what is left alone, and what is overwritten."""
+
+from __future__ import annotations
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_ipu_ops as ours
+from tests.ipu import workloads
+from tests.ipu.conftest import ON_STAND_IN, stand_in_only
+from tests.ipu.standin import plugin
+from tf_ipu_ops import addons
+
+X = np.random.default_rng(0).uniform(0.5, 2, (4, 6)).astype(np.float32)
+
+
+def optimized(fn, *arrays, **options):
+    """Runs `fn` under the strategy, compares it with eager TensorFlow, and returns the report."""
+    args = [tf.constant(x) for x in arrays or [X]]
+    if ON_STAND_IN:
+        plugin.take_log()
+    actual = ours.IPUStrategy(**options).run(tf.function(fn, jit_compile=True), args)
+    for a, b in zip(tf.nest.flatten(actual), tf.nest.flatten(fn(*args))):
+        np.testing.assert_allclose(a, b, rtol=4e-3 if a.dtype == tf.float16 else 2e-5, atol=1e-5)
+    report = ours.reports()[-1]
+    if ON_STAND_IN:
+        calls = plugin.take_log()
+        assert {call.symbol for call in calls} == {k.node.split("/")[-1] for k in report.kernels}
+        assert not [step for call in calls for step in call.steps if "unfused" in step]
+    return report
+
+
+def fused(report):
+    return [[op for _, op in kernel.members] for kernel in report.kernels]
+
+
+def reasons(report):
+    return " ".join(refusal.reason for refusal in report.declined)
+
+
+def test_it_is_graphcores_strategy(ipu):
+    strategy = ours.IPUStrategy(require_ipu=True, enable_dataset_iterators=False, fuse=False)
+    assert isinstance(strategy, ipu.ipu_strategy.IPUStrategyV1)
+    with pytest.raises(ValueError, match="eager"):
+        strategy.run(lambda: None)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_chain_of_stock_and_own_ops_is_one_codelet(dtype):
+    report = optimized(lambda x: ours.softsign(tf.exp(x) * x + 1) / 3, X.astype(dtype))
+    assert fused(report) == [["Exp", "Mul", "AddV2", "Softsign", "RealDiv"]]
+
+
+def test_without_fusion_each_op_is_a_call_of_its_own():
+    report = optimized(lambda x: ours.reciprocal(ours.softsign(tf.exp(x) * x + 1)), fuse=False, inplace=False)
+    assert (fused(report), report.inplace) == ([["Softsign"], ["Reciprocal"]], [])
+
+
+def test_gradients_are_fused_and_their_patterns_counted():
+    def gradients(x, y):
+        with tf.GradientTape() as tape:
+            tape.watch([x, y])
+            z = ours.reciprocal(ours.pow(x, y)) * x
+        return tape.gradient(z, [x, y])
+
+    report = optimized(gradients, X, X[::-1])
+    assert report.patterns == {"ReciprocalGrad": 1, "PowArg0Grad": 1, "PowArg1Grad": 1}
+    assert any("PowArg0Grad" in members and len(members) > 1 for members in fused(report))
+
+
+@pytest.mark.parametrize(
+    ("fn", "kernels", "reason"),
+    [
+        (lambda x: tf.exp(x), [], ""),
+        (lambda x: tf.nn.relu(tf.sigmoid(x)) * 2, [], "popnn"),
+        (lambda x: ours.relu(tf.exp(x)) * 2, [["Relu"]], "popnn"),
+        (lambda x: tf.exp(x) * x[0], [], "broadcast"),
+        (lambda x: tf.exp(x[0]) * x[1], [], "small tensors"),
+        (lambda x: x - 0.1 * x[::-1], [], "scaledAdd"),
+        (lambda x: tf.cast(x * x, tf.float16), [], "cast"),
+        (lambda x: tf.cast(x, tf.int32) * 2 + 1, [], ""),
+        (lambda x: tf.cast(ours.relu(tf.cast(x, tf.int64)), tf.int32), [], "no int64"),
+        (lambda x: x[0, 0] + tf.exp(tf.ones(X.shape) * 2), [], ""),
+    ],
+)
+def test_what_graphcores_compiler_does_better_is_left_alone(fn, kernels, reason):
+    report = optimized(fn)
+    assert fused(report) == kernels
+    assert reason in reasons(report)
+
+
+def test_a_value_with_a_reader_outside_is_computed_once():
+    def fn(x):
+        e = tf.exp(x * x)
+        return tf.sqrt(e + 1) * tf.reduce_sum(e)
+
+    assert fused(optimized(fn)) == [["Mul", "Exp"], ["AddV2", "Sqrt", "Mul"]]
+
+
+def test_a_tree_that_outgrows_a_codelet_starts_another():
+    def fn(x):
+        for _ in range(12):
+            x = tf.sin(x) * x
+        return x
+
+    assert 1 < len(optimized(fn).kernels) < 5
+
+
+def test_nodes_of_different_shards_stay_apart():
+    def fn(x):
+        shard = {"_XlaScope": tf.compat.v1.AttrValue(s=b"second")}
+        y = tf.exp(x * x)
+        with tf.compat.v1.get_default_graph()._attr_scope(shard):
+            return tf.sqrt(y + 1)
+
+    report = optimized(fn)
+    scopes = [node.attr["_XlaScope"].s for node in report.graph_def.node if node.op == "IpuUserOp"]
+    assert (fused(report), scopes) == ([["Mul", "Exp"], ["AddV2", "Sqrt"]], [b"", b"second"])
+
+
+@pytest.mark.parametrize(
+    ("fn", "variants", "reason"),
+    [
+        (lambda x, h: ours.relu(h), ["ReluInplace"], ""),
+        (lambda x, h: ours.tanh(h), ["TanhInplace"], ""),
+        (lambda x, h: ours.softsign(h), ["SoftsignInplace"], ""),
+        (lambda x, h: ours.pow(h, x), ["PowLhsInplace"], ""),
+        (lambda x, h: x * tf.sin(h), ["FusedInplace"], ""),
+        (lambda x, h: (ours.tanh(h), tf.reduce_sum(h)), ["TanhInplace"], ""),
+        (lambda x, h: ours.pow(x, h), [], "an argument"),
+        (lambda x, h: ours.relu(tf.transpose(x)), [], "a view"),
+        (lambda x, h: (ours.relu(h), h), [], "a result"),
+        (lambda x, h: (ours.relu(h), tf.reshape(h, [-1])), [], "a result"),
+        (lambda x, h: ours.relu(h) + h, [], "afterwards"),
+        (lambda x, h: (ours.relu(h), ours.tanh(h)), ["ReluInplace"], "overwrites"),
+    ],
+)
+def test_in_place_only_where_it_saves_a_tensor(fn, variants, reason):
+    report = optimized(lambda x: fn(x, tf.cumsum(x)))
+    assert [choice.variant for choice in report.inplace] == variants
+    assert reason in reasons(report)
+
+
+@pytest.mark.parametrize("priorities", [{"TanhInplace": 20}, {"ReluInplace": 0}])
+def test_priorities_choose_the_writer(priorities):
+    def fn(x):
+        h = tf.cumsum(x)
+        return ours.relu(h), ours.tanh(h)
+
+    assert [choice.variant for choice in optimized(fn, inplace_priorities=priorities).inplace] == ["TanhInplace"]
+
+
+def test_loops_branches_and_inner_functions_are_rewritten():
+    weights = tf.Variable(X)
+
+    def fn(x):
+        for _ in tf.range(2):
+            x = tf.function(lambda y: ours.softsign(y * weights))(x)
+        return tf.cond(x[0, 0] > 0, lambda: tf.exp(x) * x, lambda: x)
+
+    assert fused(optimized(fn)) == [["Mul", "Softsign"], ["Exp", "Mul"]]
+
+
+def test_a_loop_of_the_first_kind_is_rewritten():
+    def fn(x):
+        tf.compat.v1.disable_control_flow_v2()
+        try:
+            return tf.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, ours.softsign(y * y + 1)), (0, x))[1]
+        finally:
+            tf.compat.v1.enable_control_flow_v2()
+
+    assert fused(optimized(fn)) == [["Mul", "AddV2", "Softsign"]]
+
+
+def test_gradients_through_a_loop_and_an_inner_function():
+    inner = tf.function(lambda y: ours.softsign(y * y + 1))
+
+    def fn(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, inner(y)), (0, x), maximum_iterations=3)[1]
+        return tape.gradient(y, x)
+
+    assert any("SoftsignGrad" in members for members in fused(optimized(fn)))
+
+
+class Counter(tf.Module):
+    total = None
+
+    @tf.function(jit_compile=True)
+    def add(self, x, scale=2.0):
+        if self.total is None:
+            self.total = tf.Variable(np.zeros_like(X))
+        before = tf.exp(self.total * 0.1) * x
+        if x[0, 0] > 0:
+            self.total.assign_add(ours.softsign(x) * scale)
+        return {"before": before, "after": tf.exp(self.total * 0.1) * x, "nothing": None}
+
+
+def test_a_method_with_autograph_variables_and_keywords_is_traced_once():
+    strategy, counter = ours.IPUStrategy(), Counter()
+    results = [strategy.run(counter.add, [tf.constant(X)], {"scale": 3.0})]
+    report = ours.reports()[-1]
+    results.append(strategy.run(counter.add, [tf.constant(X)], {"scale": 3.0}))
+    assert ours.reports()[-1] is report
+    assert len(report.kernels) == 3
+    for count, result in enumerate(results):
+        np.testing.assert_allclose(result["before"], np.exp(0.3 * count * X / (1 + X)) * X, rtol=2e-5)
+        np.testing.assert_allclose(result["after"], np.exp(0.3 * (count + 1) * X / (1 + X)) * X, rtol=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["signature", "concrete", "inside a function"])
+def test_other_ways_to_run(kind):
+    def fn(x):
+        return ours.softsign(x * x)
+
+    strategy, spec, before = ours.IPUStrategy(), tf.TensorSpec(X.shape), ours.reports()[-1:]
+    if kind == "inside a function":
+        y = tf.function(lambda x: strategy.run(fn, [x]), jit_compile=True)(X)
+    else:
+        function = tf.function(fn, input_signature=[spec], jit_compile=True)
+        y = strategy.run(function if kind == "signature" else function.get_concrete_function(), [tf.constant(X)])
+    np.testing.assert_allclose(y, X * X / (1 + X * X), rtol=2e-5)
+    assert not any(report is ours.reports()[-1] for report in before)
+    assert fused(ours.reports()[-1]) == [["Mul", "Softsign"]]
+
+
+def test_a_tape_around_run_gets_the_ops_own_gradients():
+    x = tf.constant(X)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = ours.IPUStrategy().run(tf.function(lambda x: ours.softsign(x * x), jit_compile=True), [x])
+    np.testing.assert_allclose(tape.gradient(y, x), 2 * X / (1 + X * X) ** 2, rtol=2e-5)
+
+
+def test_differentiating_a_fused_call_says_what_to_do():
+    strategy = ours.IPUStrategy()
+    with pytest.raises(LookupError, match="Take the gradient inside"):
+        tf.function(lambda x: tf.gradients(strategy.run(lambda x: tf.exp(x) * x, [x]), x))(X)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_graphs_agree_with_eager(seed):
+    unary = [tf.sin, tf.tanh, tf.abs, tf.nn.relu, tf.identity, ours.relu, ours.tanh, ours.softsign, ours.gelu]
+    unary += [lambda x: x * 1, lambda x: x + 0, tf.reduce_mean, lambda x: tf.reduce_mean(x + X, 0)]
+    binary = [tf.add, tf.multiply, tf.subtract, ours.multiply, lambda a, b: tf.where(X > 1, a, b), ours.prelu]
+
+    def fn(*inputs):
+        random, values = np.random.default_rng(seed), list(inputs)
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            for _ in range(14):
+                arity = random.integers(1, 3)
+                operands = [values[i] for i in random.integers(max(len(values) - 4, 0), len(values), arity)]
+                values.append(random.choice([unary, binary][arity - 1])(*operands))
+        return values[-1], values[-5], tape.gradient(values[-1], inputs, unconnected_gradients="zero")
+
+    optimized(tf.autograph.experimental.do_not_convert(fn), X - 1, X[::-1] - 1.2, X[0, 0])
+
+
+@pytest.mark.parametrize("with_pass", [True, False])
+def test_keras_agrees_with_the_cpu_back_end(graphcore_strategy, cpu_back_end, with_pass):
+    results = workloads.keras_run(ours.IPUStrategy() if with_pass else graphcore_strategy)
+    assert results["losses"][-1] < 0.8 * results["losses"][0]
+    for name, value in results.items():
+        np.testing.assert_allclose(value, cpu_back_end[name], rtol=1e-4, atol=1e-5, err_msg=name)
+    if with_pass:
+        for report in ours.reports()[-3:]:  # fit, evaluate and predict.
+            assert any({"Pow", "Softsign"} & set(members) for members in fused(report))
+        assert any("ReciprocalGrad" in members and len(members) > 1 for members in fused(ours.reports()[-3]))
+
+
+@stand_in_only
+@pytest.mark.parametrize("with_pass", [True, False])
+def test_keras_runs_the_poplar_library(graphcore_strategy, with_pass):
+    plugin.take_log()
+    workloads.keras_run(ours.IPUStrategy() if with_pass else graphcore_strategy)
+    symbols = {call.symbol for call in plugin.take_log()}
+    assert {"IpuOpsReluGrad", "IpuOpsTanhGrad", "IpuOpsMap"} <= symbols
+    assert ("IpuOpsReluInplace" in symbols) == with_pass
+
+
+def test_the_add_ons_layers_take_the_ops_as_activations():
+    graphcore = addons.load()
+    data = tf.data.Dataset.from_tensor_slices((np.tile(X, (4, 1)), np.tile(X[:, :2], (4, 1))))
+    with ours.IPUStrategy().scope():
+        dense = graphcore.layers.Dense(8, activation=ours.softsign)
+        serial = graphcore.layers.SerialDense(2, 2, "input_rows_kernel_columns", activation=ours.softplus)
+        model = tf.keras.Sequential([tf.keras.Input((6,)), dense, serial])
+        model.compile(graphcore.optimizers.AdamIpuOptimizer(0.02), "mse")
+        losses = model.fit(data.batch(8, drop_remainder=True), epochs=10, verbose=0).history["loss"]
+    assert losses[-1] < losses[0]
+    assert {"SoftsignGrad", "SoftplusGrad"} <= {op for members in fused(ours.reports()[-1]) for op in members}
+
+
+def test_explain_reports_without_running():
+    total = tf.Variable(X)
+    report = ours.explain(lambda x: total.assign_add(ours.softsign(x * x)), X, inplace=False)
+    assert fused(report) == [["Mul", "Softsign"]]
+    assert "Softsign" in str(report)
+    np.testing.assert_array_equal(total, X)

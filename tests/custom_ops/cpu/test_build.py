@@ -10,7 +10,7 @@ from tf_ipu_ops.custom_ops.cpu import build
 
 @pytest.fixture(autouse=True)
 def sources(tmp_path, monkeypatch, empty_cache):
-    """Two tiny translation units in place of the shim's. One needs a symbol of TensorFlow's."""
+    """Two tiny sources in place of the shim's. One needs a symbol of TensorFlow's."""
     folder = tmp_path / "shim"
     folder.mkdir()
     (folder / "base.h").write_text("#ifndef BASE\n#define BASE 40\n#endif\nint base();\n")

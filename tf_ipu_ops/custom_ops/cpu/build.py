@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import os
 import platform
 import shlex
@@ -65,15 +64,15 @@ def _build(output: Path) -> None:
     if platform.system() != "Linux":
         raise BuildError(f"The shim builds on Linux only, not on {platform.system()}. Use a Linux container or WSL.")
     command = [*compiler(), *_flags()]
-    objects = {source: output.with_name(f"{source.stem}.o") for source in sorted(SOURCES.glob("*.cc"))}
     # Linking against TensorFlow's huge libraries is slow, so empty ones with the same sonames stand in. The loader
     # finds the real ones already in the process.
     stubs = [output.with_name(name) for name in _TENSORFLOW_LIBRARIES if Path(tf.sysconfig.get_lib(), name).exists()]
-    steps: list[list[str | Path]] = [[*command, "-c", source, "-o", path] for source, path in objects.items()]
-    steps += [[*command, "-shared", "-xc++", os.devnull, f"-Wl,-soname,{stub.name}", "-o", stub] for stub in stubs]
-    with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(_run, steps))
-    _run([*command, "-shared", *objects.values(), "-Wl,--no-as-needed", *stubs, "-o", output])
+    for stub in stubs:
+        _run([*command, "-shared", "-xc++", os.devnull, f"-Wl,-soname,{stub.name}", "-o", stub])
+    # One translation unit, because most of the time goes into TensorFlow's headers.
+    unit = output.with_name("shim.cc")
+    unit.write_text("".join(f"#include <{source.name}>\n" for source in sorted(SOURCES.glob("*.cc"))))
+    _run([*command, "-shared", f"-I{SOURCES}", unit, "-Wl,--no-as-needed", *stubs, "-o", output])
 
 
 def _run(command: Sequence[str | Path]) -> None:

@@ -130,10 +130,21 @@ def log_table(dtype: str) -> tuple[list[list[Any]], Any, Any]:
     return [list(row) for row in zip(*columns)], min(ends), max(ends)
 
 
-def pieces(name: str, f: Function, limit: float, degree: int, bits: int) -> Entry:
-    """16 polynomials that cover [0, limit], four for each binade of 2 + stretch * x."""
+def widening_pieces(name: str, f: Function, limit: float, degree: int, bits: int) -> Entry:
+    """16 polynomials that cover [0, limit], four for each binade of 2 + stretch x."""
     stretch = nearest(mpf(29.9) / limit, 12)
     edges = [(2 ** (j // 4 + 1) * (1 + mpf(j % 4) / 4) - 2) / stretch for j in range(17)]
+    return pieces(name, f, limit, stretch, edges, degree, bits)
+
+
+def narrowing_pieces(name: str, f: Function, limit: float, degree: int, bits: int) -> Entry:
+    """16 polynomials that cover [0, limit], one for each value of round(x (2 + stretch x))."""
+    stretch = nearest((mpf(15.49) / limit - 2) / limit, 12)
+    edges = [mpf(0), *((mp.sqrt(1 + stretch * (j + 0.5)) - 1) / stretch for j in range(16))]
+    return pieces(name, f, limit, stretch, edges, degree, bits)
+
+
+def pieces(name: str, f: Function, limit: float, stretch: Any, edges: list[Any], degree: int, bits: int) -> Entry:
     columns, errors = [], []
     for low, high in zip(edges, edges[1:]):
         # The centre is one at which f is almost a float, so the constant term needs no second word.
@@ -164,10 +175,11 @@ def entries(dtype: str) -> Iterator[Entry]:
     yield from polynomials(dtype)
     yield from exp_table(dtype)
     yield "LOG_TABLE", "rows R, high and low, where -log(R[j]) = high[j] + low[j]", log_table(dtype)[0]
-    yield pieces("ERF_PIECES", mp.erf, (4, 6)[double], (6, 13)[double], bits)
-    yield pieces("ERFCX_PIECES", erfcx, (9.25, 26.75)[double], (6, 14)[double], bits)
+    yield widening_pieces("ERF_PIECES", mp.erf, (4, 6)[double], (6, 13)[double], bits)
+    yield widening_pieces("ERFCX_PIECES", erfcx, (9.25, 26.75)[double], (6, 14)[double], bits)
+    yield narrowing_pieces("ERFC_PIECES", mp.erfc, 4, (7, 13)[double], bits)
     if not double:
-        yield pieces("TANH_PIECES", mp.tanh, 9.5, 6, bits)
+        yield widening_pieces("TANH_PIECES", mp.tanh, 9.5, 6, bits)
 
 
 def literal(value: Any, dtype: str, indent: str) -> str:

@@ -12,6 +12,7 @@ import pytest
 from tests.custom_ops.cpu import accuracy
 from tests.custom_ops.cpu.harness import TARGETS, formula_of, run
 from tf_ipu_ops.custom_ops.cpu import emit
+from tf_ipu_ops.custom_ops.cpu.target import NAMED
 from tf_ipu_ops.ir.formula import apply, const, select
 from tf_ipu_ops.ir.primitives import PRIMITIVES, TRANSCENDENTALS
 
@@ -116,13 +117,18 @@ def test_a_folded_exponent_is_a_product(target):
         (lambda x, y: x**y, lambda x, y: x ** (y - 1)),
         (lambda x, y: x**y, lambda x, y: apply("log", x)),
         (lambda x, y: x**y, lambda x, y: apply("log", select(x > 0, x, 1))),
-        (lambda x, y: apply("erfc", x), lambda x, y: apply("exp", -(x * x))),
         (lambda x, y: apply("sin", x), lambda x, y: apply("cos", x)),
     ],
 )
 def test_neighbours_share_their_work(first, second, target):
     extra = expanded_cost(lambda x, y: (first(x, y), second(x, y)), target) - expanded_cost(first, target)
     assert extra < 0.7 * expanded_cost(second, target)
+
+
+def test_the_portable_erfc_shares_its_exponential():
+    """On AVX-512 it has none, but for large arguments."""
+    first, second = lambda x, y: apply("erfc", x), lambda x, y: apply("exp", -(x * x))
+    test_neighbours_share_their_work(first, second, NAMED["haswell"])
 
 
 def test_the_script_reproduces_the_coefficients():

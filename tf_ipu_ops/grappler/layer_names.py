@@ -7,11 +7,10 @@ import re
 from typing import Iterable, NamedTuple
 
 _GRADIENT_SCOPE = re.compile(r"(gradient_tape|gradients)(_\d+)?")
-# TensorFlow's own scopes: inlined calls, control flow and gradients.
-_PLUMBING_SCOPE = re.compile(
-    r"(gradient_tape|gradients|while|body|cond|then|else|\w+_grad|_\d+|(Stateful)?PartitionedCall|Func)(_\d+)?"
-)
-_FEWEST_LAYERS_IN_NESTED_MODEL = 3
+# TensorFlow's own scopes, for inlined calls, control flow and gradients. Lowering numbers its own, as in `body/_1`.
+_PLUMBING_SCOPE = re.compile(r"(gradient_tape|gradients|while|cond|\w+_grad|(Stateful)?PartitionedCall|Func)(_\d+)?")
+_NUMBERED_SCOPE = re.compile(r"[^/]+/_\d+/|[^/]+/(?=_\d+$)")
+_FEWEST_LAYERS_IN_NESTED_MODEL = 8
 
 
 class Layer(NamedTuple):
@@ -27,12 +26,17 @@ def layers_of(node_names: Iterable[str]) -> dict[str, Layer]:
     """For each node of one graph, its outermost scope that is not a model.
 
     A graph does not record which scopes are models. We take for one a scope whose nodes are mostly in scopes below it,
-    if it is at the top, or if it has several such scopes and most of its parent's nodes.
+    if it is at the top, or if it has many such scopes and most of its parent's nodes.
     """
-    scopes = {name: _scopes(name) for name in node_names}
+    paths = {name: _path(name) for name in node_names}
+    ops = set(paths.values())  # An op is also the scope of its constants and its gradient.
+    scopes = {
+        name: path[: next(depth for depth in range(len(path)) if path[: depth + 1] in ops)]
+        for name, path in paths.items()
+    }
     direct = collections.Counter(scopes.values())
     total = collections.Counter(path[:depth] for path in scopes.values() for depth in range(len(path) + 1))
-    children = collections.Counter(path[:-1] for path in total if path)
+    children = collections.Counter(path[:-1] for path in total if path and path[-1].islower())
 
     def is_model(path: tuple[str, ...]) -> bool:
         dominates = children[path] >= _FEWEST_LAYERS_IN_NESTED_MODEL and 2 * total[path] > total[path[:-1]]
@@ -48,6 +52,7 @@ def layers_of(node_names: Iterable[str]) -> dict[str, Layer]:
     }
 
 
-def _scopes(name: str) -> tuple[str, ...]:
-    parts = (part for part in name.split("/")[:-1] if not _PLUMBING_SCOPE.fullmatch(part))
-    return tuple(dict.fromkeys(parts))  # A loop's body repeats the scopes around the loop.
+def _path(name: str) -> tuple[str, ...]:
+    *scopes, last = _NUMBERED_SCOPE.sub("", name).split("/")
+    # A loop's body repeats the scopes around the loop.
+    return (*dict.fromkeys(scope for scope in scopes if not _PLUMBING_SCOPE.fullmatch(scope)), last)

@@ -78,7 +78,7 @@ def write(name: str, data: bytes) -> None:
     try:
         _store(name, _checksum(data) + data)
     except OSError as error:
-        _report_unwritable(error)
+        _log_once(explain_unusable(error))
 
 
 def built_file(name: str, build: Callable[[Path], object]) -> Path:
@@ -100,7 +100,7 @@ def built_file(name: str, build: Callable[[Path], object]) -> Path:
         try:
             _store(name, data)
         except OSError as error:
-            _report_unwritable(error)
+            _log_once(explain_unusable(error))
         write(f"{name}.sum", _checksum(data))
         return location() / name if _is_intact(name) else built
 
@@ -119,6 +119,13 @@ def trim() -> None:
             break
         path.unlink(missing_ok=True)
         excess -= size
+
+
+def explain_unusable(error: OSError) -> str:
+    return (
+        f"tf_ipu_ops cannot use its cache {location()} ({error.strerror or error}), so each process compiles again. "
+        "Set XDG_CACHE_HOME to a directory that only you can write to."
+    )
 
 
 def _checksum(data: bytes) -> bytes:
@@ -178,13 +185,6 @@ def _scratch_directory() -> Path:
             shutil.rmtree(path, ignore_errors=True)
 
     return Path(path)
-
-
-def _report_unwritable(error: OSError) -> None:
-    _log_once(
-        f"tf_ipu_ops cannot use its cache {location()} ({error.strerror or error}), so each process compiles again. "
-        "Set XDG_CACHE_HOME to a directory that only you can write to."
-    )
 
 
 @functools.lru_cache(maxsize=None)

@@ -1,0 +1,193 @@
+"""Usage: python -m tf_ipu_ops COMMAND [FLAGS]
+
+  doctor                  Say which back end will run and why, and test it.
+  build                   Build the native libraries now rather than on first use.
+  explain MODEL           Say what the pass does to a .keras file or a SavedModel folder.
+  run SCRIPT [ARGS...]    Run a script with the pass on, and sum up what it did.
+
+COMMAND --help lists a command's flags.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Callable, Sequence
+
+import graphviz
+import tensorflow as tf
+from absl import flags
+
+from tf_ipu_ops import compat, doctor, grappler, timing
+from tf_ipu_ops.custom_ops.cpu import runtime
+from tf_ipu_ops.custom_ops.poplar import build as poplar_build
+from tf_ipu_ops.grappler import summary
+from tf_ipu_ops.grappler.explain import UNKNOWN_SIZE, Call, as_call
+
+_TOO_CLOSE_TO_CALL = 1.03
+
+
+class _UsageError(Exception):
+    pass
+
+
+class _Flags(flags.FlagValues):
+    """One command's flags. They are not absl's global ones, which a script under `run` may define for itself."""
+
+    def define_pass_options(self) -> None:
+        flags.DEFINE_bool("fuse", True, "Fuse ops into kernels.", flag_values=self)
+        flags.DEFINE_bool("inplace", True, "Let kernels overwrite their inputs.", flag_values=self)
+
+    def pass_options(self) -> dict[str, bool]:
+        return {"fuse": self.fuse, "inplace": self.inplace}
+
+    def parse(self, argv: Sequence[str], operand: str = "") -> list[str]:
+        """The operands in `argv`, whose first word is the command. They must be one `operand`, or else none."""
+        flags.DEFINE_bool("help", False, "Show this text.", flag_values=self, short_name="h")
+        try:
+            _, *operands = self(list(argv))
+        except flags.Error as error:
+            raise _UsageError(error) from None
+        if self.help:
+            print(f"Usage: python -m tf_ipu_ops {argv[0]} [FLAGS] {operand}\n{self.get_help().partition(':')[2]}")
+            raise SystemExit(0)
+        if len(operands) != bool(operand) and not (operands and operand.endswith("...]")):
+            raise _UsageError(f"Expected {operand or 'no arguments'}. Received: {operands}")
+        return operands
+
+
+def run_doctor(argv: Sequence[str]) -> int:
+    _Flags().parse(argv)
+    findings, healthy = doctor.examine()
+    print(findings)
+    return 0 if healthy else 1
+
+
+def build(argv: Sequence[str]) -> int:
+    given = _Flags()
+    flags.DEFINE_bool("poplar", False, "Fail if the Poplar library cannot be built.", flag_values=given)
+    given.parse(argv)
+    try:
+        print(f"CPU: {doctor.check_cpu()}")
+        if given.poplar or compat.graphcore() or poplar_build.sdk_enabled():
+            print(f"IPU: {poplar_build.library_path()}")
+        else:
+            print("IPU: nothing to build, as no Poplar SDK is enabled.")
+    except (doctor.Fault, poplar_build.SdkError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
+def explain(argv: Sequence[str]) -> int:
+    given = _Flags()
+    given.define_pass_options()
+    flags.DEFINE_integer("batch", UNKNOWN_SIZE, "The batch size, if the model leaves it open.", 1, flag_values=given)
+    flags.DEFINE_bool("all", False, "Print every row of the tables.", flag_values=given)
+    flags.DEFINE_integer("source", None, "Print the generated code of this kernel instead.", 0, flag_values=given)
+    flags.DEFINE_string("json", None, "Write the report to this file.", flag_values=given)
+    flags.DEFINE_string("draw", None, "Draw to this .svg, .png, .pdf or .dot file.", flag_values=given)
+    flags.DEFINE_string("only", "*", "Draw only the layers that match this shell pattern.", flag_values=given)
+    flags.DEFINE_bool("time", False, "Time it as stock, under XLA and with the pass.", flag_values=given)
+    flags.DEFINE_float("seconds", 3, "How long to spend on timing.", 0, flag_values=given)
+    (path,) = given.parse(argv, "MODEL")
+    try:
+        call = as_call(path, batch=given.batch)
+        report = grappler.explain(call.function, *call.args, **given.pass_options())
+        report.function = call.name
+        if given.source is None:
+            print(report.table(None) if given.all else report)
+        elif given.source < len(report.kernels):
+            print(report.kernels[given.source].source)
+        else:
+            raise ValueError(f"--source={given.source}, but it has {summary.counted(len(report.kernels), 'kernel')}.")
+        if given.json:
+            Path(given.json).write_text(report.to_json())
+        if given.draw:
+            report.draw(given.draw, given.only)
+    except (OSError, ValueError, graphviz.ExecutableNotFound) as error:
+        raise _UsageError(error) from None
+    if given.time:
+        print(f"\n{_race(call, given.pass_options(), given.seconds)}")
+    return 0
+
+
+def _race(call: Call, options: dict[str, bool], seconds: float) -> str:
+    forms = {
+        "stock": tf.function(call.function),
+        "XLA": tf.function(call.function, jit_compile=True),
+        "the pass": grappler.optimize(call.function, **options),
+    }
+    calls = {name: functools.partial(function, *call.args) for name, function in forms.items()}
+    lines = []
+    try:
+        calls["XLA"]()
+    except tf.errors.OpError:
+        del calls["XLA"]
+        lines.append("XLA cannot compile it.")
+    times = timing.interleaved(calls, seconds)
+    lines += [f"{name:9}{time:10.3f} ms{times['stock'] / time:7.2f}x" for name, time in times.items()]
+    first, second = sorted(times, key=times.__getitem__)[:2]
+    lead = times[second] / times[first]
+    verdict = f"{first}, {lead:.2f}x ahead of {second}" if lead > _TOO_CLOSE_TO_CALL else f"{first} and {second}, level"
+    return "\n".join((*lines, f"Fastest: {verdict}."))
+
+
+def run(argv: Sequence[str]) -> int:
+    given = _Flags()
+    given.define_pass_options()
+    flags.DEFINE_bool("reports", False, "Print each function's whole report, not one line.", flag_values=given)
+    given.set_gnu_getopt(False)  # What follows the script is the script's.
+    script, *arguments = given.parse(argv, "SCRIPT [ARGS...]")
+    if not os.path.isfile(script):
+        raise _UsageError(f"There is no script at {script}.")
+    sys.argv = [script, *arguments]
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    grappler.enable(**given.pass_options())
+    try:
+        runpy.run_path(script, run_name="__main__")
+    finally:
+        sys.stdout.flush()
+        print(f"\n{_sum_up(whole=given.reports)}", file=sys.stderr)
+    return 0
+
+
+def _sum_up(whole: bool) -> str:
+    if not runtime.available():
+        return f"tf_ipu_ops changed nothing. {runtime.unavailable_reason()}"
+    reports = grappler.reports()
+    if not reports:
+        return "tf_ipu_ops saw no tf.function. It leaves eager code and functions under jit_compile=True alone."
+    changed = [report for report in reports if report.kernels or report.patterns]
+    lines = (f"\n{report}" if whole else f"  {summary.headline(report)}" for report in changed)
+    return "\n".join(
+        (f"tf_ipu_ops changed {len(changed)} of the last {summary.counted(len(reports), 'function')}.", *lines)
+    )
+
+
+_COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
+    "doctor": run_doctor,
+    "build": build,
+    "explain": explain,
+    "run": run,
+}
+
+
+def main(argv: Sequence[str]) -> int:
+    """Runs the command that `argv` starts with, and returns the exit status."""
+    if not argv or argv[0] not in _COMMANDS:
+        wants_help = list(argv) in (["--help"], ["-h"], ["help"])
+        print(__doc__, file=sys.stdout if wants_help else sys.stderr)
+        return 0 if wants_help else 2
+    try:
+        return _COMMANDS[argv[0]](argv)
+    except _UsageError as error:
+        print(f"{argv[0]}: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

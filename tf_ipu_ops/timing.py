@@ -1,0 +1,42 @@
+"""Times rival forms of one computation fairly."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+_BURST_SECONDS = 0.02
+_MIN_ROUNDS = 5
+
+
+def elapsed(call: Callable[[], object], repeats: int = 1) -> float:
+    """Milliseconds a call, over `repeats` calls in a row."""
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) * 1e3 / repeats
+
+
+def interleaved(
+    candidates: Mapping[str, Callable[[], object]], seconds: float, min_rounds: int = _MIN_ROUNDS
+) -> dict[str, float]:
+    """Each candidate's median milliseconds a call, from about `seconds` of taking turns.
+
+    Taking turns spreads a machine's drift evenly. The first two calls, which trace and compile, do not count. A turn
+    is a burst of calls, led by an untimed one that refills the caches unless the call is long.
+    """
+    repeats = {}
+    for name, call in candidates.items():
+        call()
+        repeats[name] = max(1, min(1000, int(_BURST_SECONDS * 1e3 / elapsed(call))))
+    samples: dict[str, list[float]] = {name: [] for name in candidates}
+    order = list(candidates)
+    deadline = time.perf_counter() + seconds
+    while len(samples[order[0]]) < min_rounds or time.perf_counter() < deadline:
+        for name in order:
+            if repeats[name] > 1:
+                candidates[name]()
+            samples[name].append(elapsed(candidates[name], repeats[name]))
+        order = order[1:] + order[:1]
+    return {name: statistics.median(times) for name, times in samples.items()}

@@ -13,9 +13,9 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.distribute import device_util, distribute_lib
-from tensorflow.python.eager import context, execute
+from tensorflow.python.eager import context, core, execute
 from tensorflow.python.framework import function_def_to_graph, ops
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import gen_array_ops, resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
 pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")  # In 2.6 a function hides the module.
@@ -26,6 +26,8 @@ keras = tf.keras  # Keras 3; tf_keras under TF_USE_LEGACY_KERAS=1; Keras 2.6 on 
 KERAS_3 = hasattr(keras, "KerasTensor")
 
 EagerTensor = ops.EagerTensor
+ResourceVariable = resource_variable_ops.ResourceVariable
+dtype_number, shape_tuple = EagerTensor._datatype_enum, EagerTensor._shape_tuple  # Faster than .dtype and .shape.
 eager_context = context.context
 
 if TF_VERSION >= (2, 13):
@@ -46,14 +48,24 @@ def record(name: str, y: tf.Tensor, operands: Sequence[tf.Tensor], backward: Cal
     pywrap_tfe.TFE_Py_TapeSetRecordOperation(name, [y], list(operands), backward, None)
 
 
-def eager_type(x: tf.Tensor) -> tuple[int, tuple[int, ...]]:
-    """An eager tensor's dtype number and shape, several times faster than `x.dtype` and `x.shape`."""
-    return x._datatype_enum(), x._shape_tuple()
-
-
-def execute_unrecorded(op_type: str, inputs: list[tf.Tensor], attributes: tuple[Any, ...], ctx: Any) -> tf.Tensor:
+def execute_unrecorded(op_type: str, inputs: list[tf.Tensor], attributes: Any, ctx: Any, device: str) -> tf.Tensor:
     """Runs a raw op eagerly, unseen by tapes: they would keep all of a custom op's inputs and outputs."""
+    if execute.execute is execute.quick_execute:  # Otherwise op callbacks, such as check_numerics, are on.
+        try:
+            return pywrap_tfe.TFE_Py_Execute(ctx._context_handle, device, op_type, inputs, attributes, 1)[0]
+        except core._NotOkStatusException as error:
+            raise tf.errors.exception_type_from_error_code(error.code)(None, None, error.message) from None
     return execute.execute(op_type, 1, inputs, attributes, ctx)[0]
+
+
+def eager_constant(value: Any, dtype: int | None, ctx: Any) -> tf.Tensor:
+    """`tf.constant` without its layers of Python. An eager context must exist already."""
+    return EagerTensor(value, ctx.device_name, dtype)
+
+
+def read_variable(variable: tf.Variable) -> tf.Tensor:
+    """`tf.convert_to_tensor(variable)`, eagerly, in half the time."""
+    return gen_array_ops.identity(variable)
 
 
 def set_string_attribute(node: tf.Operation, name: str, value: str) -> None:
@@ -90,7 +102,7 @@ def stacked(x: tf.Tensor) -> Any:
 
 def is_keras_tensor(x: object) -> bool:
     """Whether `x` is a symbolic value of a functional model. Keras 2 does not export the class."""
-    return any(cls.__name__ == "KerasTensor" for cls in type(x).__mro__)
+    return type(x).__name__.endswith("KerasTensor")
 
 
 def skip_autograph(function: Any) -> Any:
@@ -169,7 +181,7 @@ def _is_ipu(device: str) -> bool:
 
 def clone_function(function: Any, around: Callable[..., Any]) -> Any:
     """A tf.function like `function`, but with traces of its own, made by `around(python_function, *args, **kwargs)`."""
-    return function._clone(decorate(function.python_function, around))
+    return skip_autograph(function._clone(decorate(function.python_function, around)))
 
 
 def decorate(function: Callable[..., Any], around: Callable[..., Any]) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -157,9 +159,20 @@ def test_loops_branches_and_inner_functions_are_rewritten():
     def fn(x):
         for _ in tf.range(2):
             x = tf.function(lambda y: ours.softsign(y * weights))(x)
+        x = tf.function(lambda y: ours.reciprocal(y + weights), autograph=False)(x)
+        gc.collect()  # TensorFlow takes apart the graph of a function that is gone.
         return tf.cond(x[0, 0] > 0, lambda: tf.exp(x) * x, lambda: x)
 
-    assert fused(optimized(fn)) == [["Mul", "Softsign"], ["Exp", "Mul"]]
+    assert fused(optimized(fn)) == [["Mul", "Softsign"], ["AddV2", "Reciprocal"], ["Exp", "Mul"]]
+
+
+def test_a_loaded_model_gets_the_pass(tmp_path):
+    module = tf.Module()
+    module.w = tf.Variable(X)
+    module.f = tf.function(lambda x: ours.softsign(x * module.w), input_signature=[tf.TensorSpec(X.shape)])
+    tf.saved_model.save(module, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert fused(optimized(lambda x: loaded.f(x))) == [["Mul", "Softsign"]]
 
 
 def test_a_loop_of_the_first_kind_is_rewritten():

@@ -12,8 +12,9 @@ from tests.ipu.conftest import ON_STAND_IN
 from tests.ipu.standin import plugin
 from tf_ipu_ops import functions, ops
 
-# (relative, absolute) for the value, and for derivatives, which are sums that may cancel.
-TOLERANCES = {"float32": ((3e-5, 1e-37), (1e-4, 1e-5)), "float16": ((1e-3, 6e-8), (2e-3, 2e-3))}
+# (relative, absolute) for the value, and for derivatives, which are sums that may cancel. A subnormal factor is
+# flushed to 0, which costs x sigmoid(x) up to 100 times the smallest normal number.
+TOLERANCES = {"float32": ((3e-5, 2e-36), (1e-4, 1e-5)), "float16": ((1e-3, 6e-8), (2e-3, 2e-3))}
 
 
 def test_no_op_is_left_out():

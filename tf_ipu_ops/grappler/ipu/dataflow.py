@@ -1,4 +1,4 @@
-"""The live part of a trace, with each mark taken as one node."""
+"""The live part of a trace, with each mark taken as one node, and plain identities looked through."""
 
 from __future__ import annotations
 
@@ -31,9 +31,10 @@ class Dataflow:
         self.marks: dict[tf.Operation, Mark] = {}
         """Those that will become Poplar calls. The others stand for their stock form."""
         self.declined: list[Refusal] = []
-        self.results = {x.ref() for x in results if isinstance(x, tf.Tensor)}
+        self.results = {_source(x).ref() for x in results if isinstance(x, tf.Tensor)}
         known = set(nodes)
-        pending = [getattr(x, "op", x) for x in results] + [node for node in nodes if node.op_def.is_stateful]
+        pending = [_source(x).op if isinstance(x, tf.Tensor) else x for x in results]
+        pending += [node for node in nodes if node.op_def.is_stateful]
         live = set()
         while pending:
             node = pending.pop()
@@ -54,7 +55,7 @@ class Dataflow:
                     self._readers.setdefault(x.ref(), set()).add(node)
 
     def operands(self, node: tf.Operation) -> list[tf.Tensor]:
-        return list(node.inputs)[1:] if node in self.marks else list(node.inputs)
+        return [_source(x) for x in list(node.inputs)[node in self.marks :]]
 
     def op_name(self, node: tf.Operation) -> str:
         return self.marks[node].name if node in self.marks else str(node.type)
@@ -77,6 +78,12 @@ class Dataflow:
             self.declined.append(Refusal(node.name, f"{mark.name} stays in stock ops: {reason}"))
         else:
             self.marks[node] = mark
+
+
+def _source(x: tf.Tensor) -> tf.Tensor:
+    while x.op.type == "Identity" and not x.op.control_inputs and runs_on_ipu(x.op):
+        x = x.op.inputs[0]
+    return x
 
 
 def runs_on_ipu(node: tf.Operation) -> bool:

@@ -26,7 +26,7 @@ _LEFT_ALONE = {
     "Cast": "a codelet with a cast is not vectorized",
 }
 _OUTLINED_ELEMENTS = 8  # Graphcore's compiler fuses work on tensors up to this size itself.
-_MAX_OPERANDS = 20
+_MAX_OPERANDS = 20  # Each is a pointer in the state of every vertex.
 
 
 @dataclasses.dataclass
@@ -40,32 +40,23 @@ class Group:
     def root(self) -> tf.Operation:
         return self.members[0]
 
-    @property
-    def work(self) -> list[tf.Operation]:
-        return [node for node in self.members if node.type != "Identity"]
-
 
 def find_groups(flow: Dataflow, fuse: bool, declined: list[Refusal]) -> list[Group]:
     """A group for every mark, and for the stock nodes that are worth fusing, in the order in which they run."""
     groups: list[Group] = []
     growing: dict[tf.Operation, Group] = {}
     for node in reversed(flow.nodes):
-        if node not in flow.marks and node.type != "Identity" and not (fuse and _is_candidate(node)):
+        if node not in flow.marks and not (fuse and _is_candidate(node)):
             continue
-        obstacle = _obstacle(flow, node) if fuse and node.type != "Identity" else None
+        obstacle = _obstacle(flow, node) if fuse else None
         if obstacle:
             declined.append(Refusal(node.name, obstacle))
-        can_fuse = fuse and not obstacle
         group = _group_of_readers(flow, node, growing)
-        if group and (node.type == "Identity" or (can_fuse and _can_grow(flow, group, node))):
-            group.members.append(node)
-            group.formula, group.operands = _compose(flow, group.members)
-        elif node in flow.marks or (can_fuse and node.type != "Identity"):
+        if obstacle or group is None or not _absorb(flow, group, node):
             group = Group([node], *_compose(flow, [node]))
             groups.append(group)
-        else:
-            continue
-        growing[node] = group
+        if fuse and not obstacle:
+            growing[node] = group
     return list(_worthwhile(flow, reversed(groups), declined))
 
 
@@ -103,16 +94,18 @@ def _group_of_readers(flow: Dataflow, node: tf.Operation, groups: dict[tf.Operat
     return found[0] if compat.xla_placement(node) == compat.xla_placement(found[0].root) else None
 
 
-def _can_grow(flow: Dataflow, group: Group, node: tf.Operation) -> bool:
-    if _obstacle(flow, group.root) or node.outputs[0].shape != group.root.outputs[0].shape:
-        return False
+def _absorb(flow: Dataflow, group: Group, node: tf.Operation) -> bool:
+    """Adds `node` to `group`, if that is still one codelet."""
     formula, operands = _compose(flow, [*group.members, node])
-    return len(operands) <= _MAX_OPERANDS and _is_one_codelet(formula)
+    if node.outputs[0].shape != group.root.outputs[0].shape or not _is_one_codelet(formula):
+        return False
+    group.members, group.formula, group.operands = [*group.members, node], formula, operands
+    return True
 
 
 def _is_one_codelet(formula: Formula) -> bool:
     try:
-        return len(lower(formula).outputs) == 1
+        return len(formula.input_dtypes) <= _MAX_OPERANDS and len(lower(formula).outputs) == 1
     except Unsupported:
         return False
 
@@ -136,8 +129,6 @@ def _compose(flow: Dataflow, members: list[tf.Operation]) -> tuple[Formula, list
         args = [value(x) for x in flow.operands(node)]
         if node in flow.marks:
             (y,) = flow.marks[node].formula(*args)
-        elif node.type == "Identity":
-            (y,) = args
         else:
             y = STOCK_OPS[node.type](Node(node.name, node.type, attributes=node.node_def.attr).attribute, *args)
         values[node.outputs[0].ref()] = y
@@ -148,9 +139,9 @@ def _worthwhile(flow: Dataflow, groups: Iterator[Group], declined: list[Refusal]
     for group in groups:
         if any(node in flow.marks for node in group.members):
             yield group
-        elif len(group.work) > 1 and _is_scaled_sum(group):
+        elif len(group.members) > 1 and _is_scaled_sum(group):
             declined.append(Refusal(group.root.name, "Graphcore's compiler calls popops::scaledAdd for it"))
-        elif len(group.work) > 1:
+        elif len(group.members) > 1:
             yield group
 
 

@@ -55,23 +55,17 @@ def choose(flow: Dataflow, groups: Sequence[Group], options: Options, declined: 
 
 
 def _candidates(flow: Dataflow, group: Group, options: Options) -> list[Choice]:
-    variant, priority, allowed = FUSED_VARIANT, DEFAULT_PRIORITY, range(len(group.operands))
-    if len(group.work) == 1 and (op := ops.TABLE.get(flow.op_name(group.root))):
+    variant, priority, allowed = FUSED_VARIANT, DEFAULT_PRIORITY, list(range(len(group.operands)))
+    if len(group.members) == 1 and (op := ops.TABLE.get(flow.op_name(group.root))):
         if op.inplace is None or op.name in ("ReluGrad", "TanhGrad"):  # popnn has no gradients in place.
             return []
         variant, priority = op.inplace.variant, op.inplace.priority
-        source = _source(flow.operands(group.root)[op.inplace.operand], group)
-        allowed = [i for i in allowed if group.operands[i] is source]  # type: ignore[assignment]
-    priorities = options.inplace_priorities
-    by_name = [p for key, p in priorities.items() if any(f"/{key}/" in f"/{node.name}/" for node in group.work)]
-    priority = by_name[-1] if by_name else priorities.get(variant, priority)
+        source = flow.operands(group.root)[op.inplace.operand]
+        allowed = [i for i in allowed if group.operands[i] is source]
+    priority = options.priority(variant, priority, [node.name for node in group.members])
     y = group.root.outputs[0]
     fits = [i for i in allowed if (group.operands[i].shape, group.operands[i].dtype) == (y.shape, y.dtype)]
     return [Choice(variant, priority, i) for i in fits]
-
-
-def _source(x: tf.Tensor, group: Group) -> tf.Tensor:
-    return _source(x.op.inputs[0], group) if x.op in group.members else x
 
 
 def _is_view(flow: Dataflow, node: tf.Operation) -> bool:

@@ -72,7 +72,7 @@ def _rewrite(nodes: Sequence[tf.Operation], results: Sequence[Any], options: Opt
     for i, group in enumerate(groups):
         operands = [new.get(x.ref(), x) for x in group.operands]
         new[group.root.outputs[0].ref()] = _emit(flow, group, operands, choices.get(i), report)
-    for node in flow.nodes:
+    for node in nodes:
         for index, x in enumerate(node.inputs):
             if x.ref() in new:
                 compat.replace_input(node, index, new[x.ref()])
@@ -94,7 +94,7 @@ def _rewrite_callees(node: tf.Operation, options: Options, report: Report) -> No
 def _emit(
     flow: Dataflow, group: fusion.Group, operands: list[tf.Tensor], choice: inplace.Choice | None, report: Report
 ) -> tf.Tensor:
-    members = [(node.name, flow.op_name(node)) for node in reversed(group.work)]
+    members = [(node.name, flow.op_name(node)) for node in reversed(group.members)]
     call = poplar.plan(
         members[0][1] if len(members) == 1 else "Fused",
         group.formula,
@@ -105,7 +105,7 @@ def _emit(
     with compat.placed_like(group.root), tf.name_scope(f"{group.root.name}/"), tf.control_dependencies(controls):
         y = poplar.emit(call, operands, call.symbol)
 
-    saved = sum(_bytes(node.outputs[0]) for node in group.work[1:])
+    saved = sum(_bytes(node.outputs[0]) for node in group.members[1:])
     report.kernels.append(KernelReport(y.op.name, tuple(members), (call.attributes or call.symbol,), 1, saved))
     for _, name in members:
         if name in MANDATORY_PATTERNS:

@@ -26,12 +26,14 @@ class GraphcoreStrategy(ipu.ipu_strategy.IPUStrategyV1):  # type: ignore[name-de
         self._clones: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._is_configured = False
 
+    @compat.skip_autograph
     def scope(self) -> Any:
         if not self._is_configured:
             _configure_one_ipu_if_none_is()
             self._is_configured = True
         return super().scope()
 
+    @compat.skip_autograph
     def run(self, fn: Callable[..., Any], args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         # A tape needs the ops' own gradients, which fusion would hide. They become Poplar calls without the pass.
         if compat.nothing_records() and not compat.is_saving():

@@ -47,7 +47,8 @@ class IPUExtendedV1(one_device_strategy.OneDeviceExtended):
                     concrete = fn.get_concrete_function(*args, **kwargs)
                     if any(t.dtype == tf.float64 for t in [*concrete.inputs, *concrete.outputs]):
                         raise TypeError("Unsupported data type: float64")
-                if tf.executing_eagerly() and not getattr(fn, "_jit_compile", False):
+                is_function = isinstance(fn, (def_function.Function, function.ConcreteFunction))
+                if (is_function or tf.executing_eagerly()) and not getattr(fn, "_jit_compile", False):
                     # The IPU device clusters its ops for XLA unasked.
                     return tf.function(lambda: fn(*args, **kwargs), jit_compile=True, autograph=False)()
                 return fn(*args, **kwargs)
@@ -74,7 +75,9 @@ def _extend(mode):
         def run(iterator):
             if not all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(iterator.element_spec)):
                 raise ValueError("The dataset's shapes must be static: batch it with drop_remainder=True.")
-            return model.distribute_strategy.run(loop, args=(1, next(iterator)))
+            batches = [next(iterator) for _ in range(int(model._steps_per_execution))]
+            results = [model.distribute_strategy.run(loop, args=(1, batch)) for batch in batches]
+            return tf.concat(results, 0) if mode == "predict" else results[-1]
 
         return run
 

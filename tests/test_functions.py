@@ -60,6 +60,12 @@ def test_numbers_arrays_and_variables(args, dtype, mode):
     assert np.all(y.numpy() == 8)
 
 
+def test_a_lone_array_keeps_its_dtype_and_its_contents():
+    x = -np.ones(4096)
+    assert ipu.relu(x).dtype == "float64"
+    assert np.all(x == -1)
+
+
 def test_python_integers_become_floats_for_an_op_on_floats():
     assert ipu.reciprocal(4).numpy() == np.float32(0.25)
 

@@ -22,7 +22,8 @@ def call(op: Op, args: Sequence[Any]) -> Any:
     """`op` of anything that can stand for its operands."""
     for x in args:
         if type(x) is not compat.EagerTensor:
-            return _convert_and_call(op, args)
+            tensors = operands.convert_quickly(args)
+            return _DENSE_CALLS.get(op, binding.apply)(op, tensors) if tensors else _convert_and_call(op, args)
     return _DENSE_CALLS.get(op, binding.apply)(op, args)
 
 
@@ -80,8 +81,8 @@ _DENSE_CALLS: Mapping[Op, Callable[..., tf.Tensor]] = {
 
 
 def _bind_and_call(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if len(args) == op.arity:
-        return call(op.bind(**kwargs), args)
+    if op.arity <= len(args) <= op.arity + len(op.parameters):
+        return call(op.bind(**dict(zip(op.parameters, args[op.arity :])), **kwargs), args[: op.arity])
     try:
         arguments = dict(op.signature.bind(*args, **kwargs).arguments)
     except TypeError as error:
@@ -105,8 +106,13 @@ def _describe(function: Any, op: Op) -> None:
 
 
 def _table_function(op: Op) -> Callable[..., Any]:
+    arity, apply, eager_tensor = op.arity, _DENSE_CALLS.get(op, binding.apply), compat.EagerTensor
+
     def function(*args: Any, **kwargs: Any) -> Any:
-        return _bind_and_call(op, args, kwargs) if kwargs or len(args) != op.arity else call(op, args)
+        if kwargs or len(args) != arity:
+            return _bind_and_call(op, args, kwargs)
+        # A stock call takes only a few microseconds, so the commonest case skips even one Python call.
+        return apply(op, args) if arity == 1 and type(args[0]) is eager_tensor else call(op, args)
 
     _describe(function, op)
     function.__module__ = "tf_ipu_ops"

@@ -270,7 +270,23 @@ def test_on_another_device_the_stock_form_runs(executed):
     assert not executed
 
 
+def test_check_numerics_sees_eager_calls():
+    tf.debugging.enable_check_numerics()
+    try:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="NaN"):
+            ipu.log(tf.constant(-1.0))
+    finally:
+        tf.debugging.disable_check_numerics()
+
+
 def test_an_eager_call_leaves_its_operand_alone():
     x = tf.constant(-np.ones(100_000, "float32"))
     ipu.relu(x)
     assert np.all(x.numpy() == -1)
+
+
+@pytest.mark.parametrize("by", [by_tape, by_accumulator])
+@pytest.mark.parametrize("mode", [MODES["eager"], tf.function], ids=["eager", "traced"])
+def test_gradients_that_are_the_identity_or_zero(mode, by):
+    slope = by(lambda x: ipu.add(ipu.add(x, x), ipu.floor(x)) + ipu.linear(x) + ipu.add(x, [0.0, 1.0, 2.0]))
+    np.testing.assert_array_equal(mode(slope)(tf.constant(X)), [4, 4, 4])

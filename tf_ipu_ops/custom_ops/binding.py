@@ -46,10 +46,12 @@ def apply(op: Op, operands: Sequence[tf.Tensor], constant: Positions = _NONE, fu
             operands = [tf.identity(x) for x in operands]
             with compat.stop_recording():
                 y = _trace(op, operands, constant, full)
-    if not compat.nothing_records() and y.dtype.is_floating:
-        unwatched = {i for i, x in enumerate(operands) if not compat.is_watched(x)}
-        if len(unwatched) < len(operands):
-            compat.record(op.name, y, operands, _Pullback(op, operands, y, constant, full, unwatched))
+    if not compat.nothing_records():
+        wanted = [0]  # The tapes themselves ignore a step whose one operand they do not watch.
+        if op.arity > 1:
+            wanted = [i for i, x in enumerate(operands) if i not in constant and compat.is_watched(x)]
+        if wanted:
+            compat.record(op.name, y, operands, _Pullback(op, operands, y, wanted, constant, full))
     return y
 
 
@@ -71,39 +73,43 @@ def _trace(op: Op, operands: list[tf.Tensor], constant: Positions, full: Positio
 
 
 class _Pullback:
-    """Maps the result's gradient to the operands'. It keeps alive only what their formulas read."""
+    """Maps the result's gradient to the `wanted` operands'. It keeps alive only what their formulas read."""
+
+    __slots__ = ("constant", "extents", "full", "kept", "op", "wanted")
 
     def __init__(
         self,
         op: Op,
         operands: Sequence[tf.Tensor],
         y: tf.Tensor,
+        wanted: Sequence[int],
         constant: Positions = _NONE,
         full: Positions = _NONE,
-        skipped: Positions = _NONE,
     ) -> None:
-        self.constant = constant
-        self.gradients = {i: op.gradient(i) for i in range(op.arity) if i not in constant and i not in skipped}
-        self.reductions = [
-            None if op.arity == 1 or i in full else broadcasting.reduction(operands, i) for i in range(op.arity)
-        ]
+        self.op, self.wanted, self.constant, self.full = op, wanted, constant, full
+        self.extents = list(map(broadcasting.extent, operands)) if op.arity > 1 else [()]
         self.kept: dict[str | int, tf.Tensor] = {}
-        for gradient in filter(None, self.gradients.values()):
-            self.kept.update({read: operands[read] if isinstance(read, int) else y for read in gradient.reads[1:]})
+        for i in wanted:
+            gradient = op.gradient(i)
+            for read in gradient.reads[1:] if gradient else ():
+                self.kept[read] = y if isinstance(read, str) else operands[read]
 
     def __call__(self, dy: tf.Tensor | tf.IndexedSlices) -> list[tf.Tensor | None]:
         dy = tf.convert_to_tensor(dy) if isinstance(dy, tf.IndexedSlices) else dy
-        results: list[tf.Tensor | None] = [None] * len(self.reductions)
-        for i, gradient in self.gradients.items():
-            dx = self._elementwise(gradient, dy) if gradient else tf.zeros_like(dy)
-            reduce = self.reductions[i]
+        reductions = [None if i in self.full else broadcasting.reduction(self.extents, i) for i in range(self.op.arity)]
+        results: list[tf.Tensor | None] = [None] * self.op.arity
+        for i in self.wanted:
+            gradient, reduce = self.op.gradient(i), reductions[i]
+            dx = self._elementwise(gradient, dy, reductions) if gradient else tf.zeros_like(dy)
             results[i] = reduce(dx) if reduce else dx
         return results
 
-    def _elementwise(self, gradient: Gradient, dy: tf.Tensor) -> tf.Tensor:
+    def _elementwise(self, gradient: Gradient, dy: tf.Tensor, reductions: Sequence[Any]) -> tf.Tensor:
         reads = gradient.reads
+        if len(reads) == 1 and gradient.op.formula("float32").outputs[0].op == "input":
+            return dy  # As for a sum: no copy is needed.
         constant = {i for i, read in enumerate(reads) if read in self.constant}
-        full = {i for i, read in enumerate(reads) if isinstance(read, str) or not self.reductions[read]}
+        full = {i for i, read in enumerate(reads) if isinstance(read, str) or not reductions[read]}
         return apply(gradient.op, [dy, *(self.kept[read] for read in reads[1:])], constant, full)
 
 
@@ -136,7 +142,8 @@ class _MarkGradient:
             _stored_gradients.add(tf.compat.v1.get_default_graph())
         if dy is None:
             return [None] * len(node.inputs)
-        return [None, *_Pullback(self.op, list(node.inputs)[1:], node.outputs[0], self.constant, self.full)(dy)]
+        wanted = [i for i in range(self.op.arity) if i not in self.constant]
+        return [None, *_Pullback(self.op, list(node.inputs)[1:], node.outputs[0], wanted, self.constant, self.full)(dy)]
 
 
 def _vectorize_mark(inputs: Any) -> list[Any] | None:
@@ -154,4 +161,5 @@ compat.extend_vectorizer("IdentityN", _vectorize_mark)
 
 @tf.RegisterGradient(eager.OP_TYPE)
 def _custom_op_gradient(node: tf.Operation, dy: tf.Tensor) -> list[tf.Tensor | None]:
-    return _Pullback(eager.op_of(node.get_attr("kernel")), list(node.inputs), node.outputs[0])(dy)
+    op = eager.op_of(node.get_attr("kernel"))
+    return _Pullback(op, list(node.inputs), node.outputs[0], range(op.arity))(dy)

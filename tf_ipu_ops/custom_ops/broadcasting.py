@@ -3,34 +3,48 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, Sequence
+from typing import Callable, Sequence, Tuple, Union
 
 import tensorflow as tf
 
-Reduction = Callable[[tf.Tensor], tf.Tensor]
+from tf_ipu_ops import compat
+
+Extent = Union[Tuple[int, ...], tf.Tensor]
+"""What is kept of an operand to undo its broadcast: an eager tensor's shape, or a symbolic tensor itself."""
 
 
-def reduction(operands: Sequence[tf.Tensor], position: int) -> Reduction | None:
-    """What sums a gradient to the shape of `operands[position]`; None if that is the result's shape.
+def extent(x: tf.Tensor) -> Extent:
+    return compat.shape_tuple(x) if type(x) is compat.EagerTensor else x
 
-    It refers to an operand only if a shape is unknown, so it keeps no eager tensor alive.
-    """
-    x, others = operands[position], [*operands[:position], *operands[position + 1 :]]
-    axes = _repeated_axes(x.shape, [other.shape for other in others])
+
+def reduction(extents: Sequence[Extent], position: int) -> Callable[[tf.Tensor], tf.Tensor] | None:
+    """What sums a gradient to the shape of operand `position`; None if that is the result's shape."""
+    x = extents[position]
+    others = [other for other in extents if not _is_surely_within(other, x)]
+    if not others:
+        return None
+    axes = _repeated_axes(_static(x), [_static(other) for other in others])
     if axes is None:
         return functools.partial(_reduce_at_run_time, x, others)
-    if not axes:
-        return None
-    if x.shape.is_fully_defined():
-        return functools.partial(_reduce, axes=axes, shape=tuple(x.shape))
-    return lambda gradient: _reduce(gradient, axes, tf.shape(x))
+    return (lambda gradient: _reduce(gradient, axes, _dynamic(x))) if axes else None
+
+
+def _is_surely_within(other: Extent, x: Extent) -> bool:
+    if isinstance(other, tuple):
+        return not other or (isinstance(x, tuple) and other == x)
+    return other is x or other.shape.rank == 0
+
+
+def _static(x: Extent) -> tf.TensorShape:
+    return tf.TensorShape(x) if isinstance(x, tuple) else x.shape
+
+
+def _dynamic(x: Extent) -> tf.Tensor:
+    return tf.constant(list(_static(x)), tf.int32) if _static(x).is_fully_defined() else tf.shape(x)
 
 
 def _repeated_axes(shape: tf.TensorShape, others: Sequence[tf.TensorShape]) -> list[int] | None:
     """The result's axes along which an operand of `shape` is repeated; None if only run time can tell."""
-    others = [other for other in others if other.rank != 0]
-    if not others:
-        return []
     if shape.rank is None or any(other.rank is None for other in others):
         return None
     rank = max(shape.rank, *(other.rank for other in others))
@@ -43,11 +57,11 @@ def _repeated_axes(shape: tf.TensorShape, others: Sequence[tf.TensorShape]) -> l
     return axes
 
 
-def _reduce_at_run_time(x: tf.Tensor, others: Sequence[tf.Tensor], gradient: tf.Tensor) -> tf.Tensor:
+def _reduce_at_run_time(x: Extent, others: Sequence[Extent], gradient: tf.Tensor) -> tf.Tensor:
     # The gradient's own shape would serve too, but reading it would stop the gradient from being fused away.
-    shape, rest = tf.shape(x), functools.reduce(tf.broadcast_dynamic_shape, map(tf.shape, others))
+    shape, rest = _dynamic(x), functools.reduce(tf.broadcast_dynamic_shape, map(_dynamic, others))
     return _reduce(gradient, tf.raw_ops.BroadcastGradientArgs(s0=shape, s1=rest)[0], shape)
 
 
-def _reduce(gradient: tf.Tensor, axes: Sequence[int] | tf.Tensor, shape: Sequence[int] | tf.Tensor) -> tf.Tensor:
-    return tf.reshape(tf.reduce_sum(gradient, axes, keepdims=True), tf.convert_to_tensor(shape, tf.int32))
+def _reduce(gradient: tf.Tensor, axes: Sequence[int] | tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tf.reduce_sum(gradient, axes, keepdims=True), shape)

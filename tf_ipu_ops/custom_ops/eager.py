@@ -20,9 +20,13 @@ _ops_by_kernel: dict[bytes, Op] = {}
 
 def run(op: Op, operands: Sequence[tf.Tensor], context: Any) -> tf.Tensor:
     """`op` of `operands`, unseen by tapes."""
-    attributes = _attributes(op, context.device_name, *map(compat.eager_type, operands))
+    device = context.device_name
+    if len(operands) == 1:  # Its shape cannot matter.
+        attributes = _attributes(op, device, (compat.dtype_number(operands[0]), ()))
+    else:
+        attributes = _attributes(op, device, *[(compat.dtype_number(x), compat.shape_tuple(x)) for x in operands])
     if attributes:
-        return compat.execute_unrecorded(OP_TYPE, list(operands), attributes, context)
+        return compat.execute_unrecorded(OP_TYPE, [*operands], attributes, context, device)
     with compat.stop_recording():
         (y,) = stock.evaluate(op.formula(operands[0].dtype.name), operands)
         return tf.identity(y)  # A tape tells tensors apart by identity, and a formula may return an operand.

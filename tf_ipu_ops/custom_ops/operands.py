@@ -9,7 +9,10 @@ from typing import Any, Sequence
 import numpy as np
 import tensorflow as tf
 
+from tf_ipu_ops import compat
 from tf_ipu_ops.ops import Op
+
+_REALS = (tf.float32.as_datatype_enum, tf.float64.as_datatype_enum)
 
 
 def is_tensor(x: object) -> bool:
@@ -26,9 +29,32 @@ def convert(op: Op, args: Sequence[Any]) -> tuple[list[Any], set[int]]:
             dtype = tensors[i].dtype
         else:
             constant.add(i)
+    dtype = dtype or _natural_dtype(op, args)
     for i in constant:
-        tensors[i] = _convert(op, args[i], dtype or _natural_dtype(op, args))
+        tensors[i] = _convert(op, args[i], dtype)
     return tensors, constant
+
+
+def convert_quickly(args: Sequence[Any]) -> list[tf.Tensor] | None:
+    """`convert` for the common eager cases, in which it would cost more than the op. None for any other."""
+    context = compat.eager_context()
+    if not context.executing_eagerly():
+        return None
+    tensors: list[tf.Tensor] = []
+    for x in args:
+        kind = type(x)
+        if kind is compat.EagerTensor:
+            tensors.append(x)
+        elif (kind is float or kind is int) and tensors and (dtype := compat.dtype_number(tensors[0])) in _REALS:
+            tensors.append(compat.eager_constant(x, dtype, context))
+        elif kind is compat.ResourceVariable:
+            tensors.append(compat.read_variable(x))
+        elif kind is np.ndarray and len(args) == 1 and x.dtype.char in "fd":
+            context.ensure_initialized()
+            tensors.append(compat.eager_constant(x, None, context))
+        else:
+            return None
+    return tensors
 
 
 def check(op: Op, dtypes: Sequence[tf.DType], shapes: Sequence[Any]) -> None:
@@ -52,11 +78,13 @@ def broadcast_shape(op: Op, shapes: Sequence[Any]) -> tf.TensorShape:
 
 def _natural_dtype(op: Op, args: Sequence[Any]) -> tf.DType:
     """The first array's dtype; for Python numbers, float32 unless all are integers and `op` takes those."""
-    arrays = [x for x in args if isinstance(x, (np.ndarray, np.generic))]
-    dtypes = [_convert(op, x, None).dtype for x in arrays[:1] or args]
-    if arrays or all(dtype.name in op.dtypes and dtype.is_integer for dtype in dtypes):
+    for x in args:
+        if isinstance(x, (np.ndarray, np.generic)) and x.dtype.kind in "fiu":
+            return tf.as_dtype(x.dtype)
+    dtypes = [_convert(op, x, None).dtype for x in args]
+    if all(dtype.name in op.dtypes and dtype.is_integer for dtype in dtypes):
         return max(dtypes, key=lambda dtype: dtype.size)
-    return next((dtype for dtype in dtypes if not (dtype.is_integer or dtype.is_floating)), tf.float32)
+    return next((dtype for dtype in dtypes if dtype != tf.float32 and not dtype.is_integer), tf.float32)
 
 
 def _convert(op: Op, x: Any, dtype: tf.DType | None) -> Any:

@@ -100,7 +100,9 @@ class Lowering(Builder):
         """Appends the stages of `node`. A variable's handle reaches its rule as it is."""
         self.origin = node.name
         operands = [x if x.type.dtype == "resource" else view(x) for x in node.inputs]
+        first = len(self.kernel.stages)
         results = RULES[node.op](self, node, *operands)
+        require(all(0 not in stage.loops for stage in self.kernel.stages[first:]), "an operand is empty")
         return [results] if isinstance(results, View) else results
 
     def receive(self, expected: TensorType, is_constant: bool) -> View:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Callable, Sequence
 
 from tf_ipu_ops.custom_ops.cpu import llvm
-from tf_ipu_ops.custom_ops.cpu.codegen.function import Function, Pointer
+from tf_ipu_ops.custom_ops.cpu.codegen.function import ROWS, Function, Pointer
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.kernel import Contraction
+
+_RUN = 512
+"""The most terms that are added one after another. Runs are summed apart, as rounding error grows with length."""
 
 
 def generate(function: Function, stage: Contraction, accumulate: bool) -> None:
@@ -38,6 +41,17 @@ class _Tiles:
             for access in stage.accesses
         ]
         self.sizes = [function.number(size) for size in stage.loops]
+
+    def _runs(self) -> tuple[int, int]:
+        """The summed loop that is cut into runs, or -1, and how many of its iterations make one."""
+        terms = 1
+        for loop in reversed(self.summed):
+            size = self.stage.loops[loop]
+            trips = sizes.estimate(size, sizes.TYPICAL if sizes.symbols([size]) == sizes.symbols([ROWS]) else 4 * _RUN)
+            if terms * trips > 2 * _RUN:
+                return loop, max(1, _RUN // terms)
+            terms *= trips
+        return -1, 0
 
     def _reuse(self, loop: int) -> tuple[bool, bool, int]:
         """Ranks loops by whether the rows of a tile would share the vectors that they load."""
@@ -101,10 +115,7 @@ class _Tiles:
         def add_products(depth: int, at: Sequence[Pointer], totals: Sequence[str]) -> list[str]:
             if depth < len(self.summed):
                 loop = self.summed[depth]
-                carried = [(kind, total) for total in totals]
-                return function.loop(
-                    "0", self.sizes[loop], 1, carried, lambda i, t: add_products(depth + 1, self._moved(at, loop, i), t)
-                )
+                return self._sum(loop, kind, totals, lambda i, t: add_products(depth + 1, self._moved(at, loop, i), t))
             loaded: dict[tuple[int, int, int], str] = {}
 
             def factor(operand: int, row: int, vector: int) -> tuple[str, str]:
@@ -126,6 +137,22 @@ class _Tiles:
                     f"fadd {kind} {function.load(out, '1', self.lanes, masks[vector])}, {total}"
                 )
             function.store(out, "1", self.lanes, total, masks[vector])
+
+    def _sum(
+        self, loop: int, kind: str, totals: Sequence[str], add: Callable[[str, list[str]], Sequence[str]]
+    ) -> list[str]:
+        """Emits a summed loop, each iteration of which adds to `totals`."""
+        function, body, size = self.function, self.function.body, self.sizes[loop]
+        carried, (cut, length) = [(kind, total) for total in totals], self._runs()
+        if loop != cut:
+            return function.loop("0", size, 1, carried, add)
+
+        def run(start: str, so_far: list[str]) -> list[str]:
+            stop = body.call("i64", "llvm.smin.i64", ("i64", body.value(f"add i64 {start}, {length}")), ("i64", size))
+            parts = function.loop(start, stop, 1, [(kind, "zeroinitializer")] * len(so_far), add)
+            return [body.value(f"fadd {kind} {total}, {part}") for total, part in zip(so_far, parts)]
+
+        return function.loop("0", size, length, carried, run)
 
     def _moved(self, pointers: Sequence[Pointer], loop: int, index: str) -> list[Pointer]:
         return [self.function.advance(p, index, strides[loop]) for p, strides in zip(pointers, self.strides)]

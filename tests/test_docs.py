@@ -23,7 +23,7 @@ def python_blocks():
             yield pytest.param(textwrap.dedent(block[2]), id=f"{page.name}:{line}")
 
 
-@pytest.mark.parametrize("code", python_blocks())
+@pytest.mark.parametrize("code", list(python_blocks()))
 def test_block_runs(code, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     request.addfinalizer(tf_ipu_ops.disable)

@@ -53,7 +53,8 @@ def check_cpu() -> str:
         reason = runtime.unavailable_reason()
     if reason is None:
         host = target.host()
-        return f"Generated code runs, for {host.cpu} with {host.vector_bytes * 8}-bit vectors. Its shim is\n{build.shim_path()}"
+        processor = f"{host.cpu} with {host.vector_bytes * 8}-bit vectors"
+        return f"Generated code runs, for {processor}. Its shim is {build.shim_path()}"
     if any(warning.category is runtime.SlowPathWarning for warning in caught):
         raise Fault(f"Stock TensorFlow ops run. {reason}")
     return f"Stock TensorFlow ops run. {reason}"

@@ -103,6 +103,11 @@ def test_package_op_is_one_box():
     assert sorted(picture(report)["Before"][0]) == ["Mul", "Softsign", "input", "output"]
 
 
+def test_custom_gradient_adds_no_edge():
+    edges = picture(grappler.explain(lambda x: tf.cumsum(tf.nn.silu(x)), tf.ones(1000)))["Before"][1]
+    assert [tail for tail, head in edges if head == "Cumsum"] == ["Mul"]
+
+
 def test_loop_is_drawn():
     def iterate(x):
         return tf.while_loop(lambda x: True, lambda x: [tf.tanh(x * x) + x], [x], maximum_iterations=3)

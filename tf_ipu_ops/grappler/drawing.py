@@ -6,7 +6,7 @@ import collections
 import fnmatch
 import html
 import textwrap
-from typing import TYPE_CHECKING, Container, Iterable, Mapping, NamedTuple
+from typing import TYPE_CHECKING, Container, Iterable, Mapping, NamedTuple, Sequence
 
 import graphviz
 from tensorflow.core.framework import graph_pb2, node_def_pb2, types_pb2
@@ -134,7 +134,7 @@ class _Flow:
     """The ops that work on data for one of `needed`: no variables, control flow, or arithmetic on shapes."""
 
     def __init__(self, graph: graph_pb2.GraphDef, ops: Mapping[str, _Op], needed: Iterable[str]) -> None:
-        self._inputs = {node.name: _data_inputs(node, ops[node.name]) for node in graph.node}
+        self._inputs = _data_inputs(graph, ops)
         consumers = collections.defaultdict(list)
         for name, inputs in self._inputs.items():
             for source in inputs:
@@ -164,13 +164,20 @@ def _reachable(starts: Iterable[str], edges: Mapping[str, list[str]], stop: Cont
     return found
 
 
-def _data_inputs(node: node_def_pb2.NodeDef, op: _Op) -> list[str]:
-    inputs = [x.partition(":")[0] for x in node.input if not x.startswith("^")]
-    if node.op in _SHAPE_OPS:
-        return []
-    if node.op == "IdentityN" and op.type != node.op:  # A fused package op reads its stock form, then its operands.
-        return inputs[1:]
-    return inputs[:1] if node.op == "Switch" else inputs
+def _data_inputs(graph: graph_pb2.GraphDef, ops: Mapping[str, _Op]) -> dict[str, list[str]]:
+    forwarding = {node.name: node.input for node in graph.node if ops[node.name].type == "IdentityN"}
+
+    def producer(tensor: str) -> str:
+        name, _, index = tensor.partition(":")
+        return producer(forwarding[name][int(index or 0)]) if name in forwarding else name
+
+    def read(node: node_def_pb2.NodeDef) -> Sequence[str]:
+        if node.op == "IdentityN":  # It is a package op's mark: the stock form, then the operands.
+            return node.input[1:]
+        return () if node.op in _SHAPE_OPS else node.input[: 1 if node.op == "Switch" else None]
+
+    nodes = (node for node in graph.node if node.name not in forwarding)
+    return {node.name: [producer(x) for x in read(node) if not x.startswith("^")] for node in nodes}
 
 
 def _is_variable(node: node_def_pb2.NodeDef) -> bool:

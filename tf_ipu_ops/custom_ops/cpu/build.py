@@ -28,6 +28,8 @@ class BuildError(RuntimeError):
 
 def shim_path() -> Path:
     """The shim for the installed TensorFlow: the wheel's if it fits, else the cache's, which is built if need be."""
+    if platform.system() != "Linux":
+        raise BuildError(f"The shim builds on Linux only, not on {platform.system()}. Use a Linux container or WSL.")
     name = shim_name()
     prebuilt = PREBUILT / name
     return prebuilt if prebuilt.is_file() else cache.built_file(name, _build)
@@ -61,8 +63,6 @@ def _flags() -> list[str]:
 
 
 def _build(output: Path) -> None:
-    if platform.system() != "Linux":
-        raise BuildError(f"The shim builds on Linux only, not on {platform.system()}. Use a Linux container or WSL.")
     command = [*compiler(), *_flags()]
     # Linking against TensorFlow's huge libraries is slow, so empty ones with the same sonames stand in. The loader
     # finds the real ones already in the process.

@@ -82,18 +82,22 @@ def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | N
     ticket = uuid.uuid4().hex
     function = _marked_function("explain", fn, options, ticket)
     if not _start():
-        return Report(function.name)
+        return Report(function.python_function.__name__)
     try:
         function(*args)
     except tf.errors.CancelledError:
         if ticket not in _explained:
             raise
-    return _explained.pop(ticket, None) or Report(function.name)
+    return _explained.pop(ticket, None) or Report(function.python_function.__name__)
 
 
 def reports() -> list[Report]:
     """The reports on the last 64 functions that the pass has seen, oldest first."""
     return list(_reports)
+
+
+def remember(report: Report) -> None:
+    _reports.append(report)
 
 
 def _marked_function(caller: str, fn: Callable[..., Any], options: Options | None, ticket: str = "") -> Any:
@@ -142,7 +146,7 @@ def _handle(graph: Graph, function: str) -> tuple[Verdict, graph_pb2.GraphDef | 
         return Verdict.DO_NOT_RUN, None
     report = pipeline.run(graph, options, function)
     if options is not PACKAGE_OPS_ONLY:
-        _reports.append(report)
+        remember(report)
     return (Verdict.KEEP, None) if report.graph_def is graph.definition else (Verdict.REPLACE, report.graph_def)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import os
+import posixpath
 from typing import Mapping, Sequence
 
 from tf_ipu_ops.custom_ops.cpu import schedule
@@ -137,7 +137,7 @@ def _name(graph: Graph, members: Sequence[Node], analysis: Analysis) -> str:
         work[node.table_name if isinstance(node, MarkedNode) and node.table_name.isalnum() else node.op] += (
             analysis.cycles(node)
         )
-    scope = os.path.commonprefix([node.name for node in working]).rpartition("/")[0]
+    scope = posixpath.commonpath([posixpath.dirname(node.name) for node in working])
     return graph.unique_name(f"{scope}/fused_{'_'.join(op for op, _ in work.most_common(3))}".lstrip("/"))
 
 

@@ -108,6 +108,8 @@ class Node:
 def attribute_value(value: Any) -> attr_value_pb2.AttrValue:
     if isinstance(value, attr_value_pb2.AttrValue):
         return value
+    if isinstance(value, list):
+        return attr_value_pb2.AttrValue(list={"type": [dtype.as_datatype_enum for dtype in value]})
     if isinstance(value, tf.DType):
         return attr_value_pb2.AttrValue(type=value.as_datatype_enum)
     return attr_value_pb2.AttrValue(**{{bytes: "s", bool: "b", int: "i"}[type(value)]: value})
@@ -211,6 +213,20 @@ class Graph:
         return result
 
 
+def carried(node: Node) -> Output:
+    """The input that a control flow node passes on; for a loop's `Merge`, the one that enters the loop."""
+    return next(x for x in node.inputs if x.node.op != "NextIteration")
+
+
+def variable_shape(handle: Output) -> tuple[int, ...] | None:
+    """The shape that a function's argument declares for the variable behind `handle`, if that is complete."""
+    while handle.node.op in (*CONTROL_FLOW, "Identity"):
+        handle = carried(handle.node)
+    declared = handle.node.attributes["_handle_shapes"].list.shape if "_handle_shapes" in handle.node.attributes else ()
+    shape = tf.TensorShape(declared[0] if declared else None)
+    return tuple(shape) if shape.is_fully_defined() else None
+
+
 def _has_effect(node: Node) -> bool:
     return node.op in ("_Arg", "_Retval") or (node.stateful and node.op not in ("ReadVariableOp", "VariableShape"))
 
@@ -218,5 +234,5 @@ def _has_effect(node: Node) -> bool:
 def _frame_name(node: Node) -> str:
     """The loop that a `Merge` or an `Exit` belongs to."""
     while node.op != "Enter":
-        node = next(x.node for x in node.inputs if x.node.op != "NextIteration")
+        node = carried(node).node
     return str(node.attribute("frame_name"))

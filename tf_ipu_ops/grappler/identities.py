@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Graph, Node
+from tf_ipu_ops.grappler.options import Options
+from tf_ipu_ops.grappler.report import Report
 
 _IDENTITIES = frozenset({"Identity", "IdentityN", "StopGradient", "PreventGradient"})
 
 
-def bypass(graph: Graph) -> None:
+def bypass(graph: Graph, options: Options, report: Report) -> None:
     """A reader takes over the identity's ordering edges. Control flow ops cannot, so they keep their identities."""
     passable: set[Node] = set()
     for node in graph:

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ipu_ops.custom_ops.cpu.schedule.blocks import cycles
-from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType
+from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType, carried
 from tf_ipu_ops.grappler.lowering import RULES, Declined, Lowering
 from tf_ipu_ops.grappler.lowering.context import Unequal
 from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
@@ -89,7 +89,7 @@ class _Inference:
         if any(value is None and x.size == 0 for x, value in zip(results, values)):
             raise Declined("its result is empty")
         has_values = bool(values) and all(value is not None for value in values)
-        if has_values and all(x.node in analysis.constants for x in node.inputs) and not node.stateful:
+        if has_values and (node.op == "VariableShape" or all(x.node in analysis.constants for x in node.inputs)):
             analysis.constants.add(node)
             node.types = [TensorType(x.dtype, x.shape, value) for x, value in zip(results, values)]
         else:
@@ -103,7 +103,7 @@ class _Inference:
         elif node.op == "TensorListPopBack" and _origin(node.inputs[0]) in self.list_elements:
             node.types[1] = _refined(node.types[1], self.list_elements[_origin(node.inputs[0])], keeps_values=True)
         elif node.op in PASSES_ON and node not in self.analysis.constants:
-            source = _carried(node).type
+            source = carried(node).type
             for i in range(2 if node.op == "Switch" else 1):
                 node.types[i] = _refined(node.types[i], source, keeps_values=node.op != "Merge" or is_invariant(node))
 
@@ -150,13 +150,9 @@ def _refined(own: TensorType, source: TensorType, keeps_values: bool) -> TensorT
     return source._replace(known=None) if own.shape is None else own
 
 
-def _carried(node: Node) -> Output:
-    return next(x for x in node.inputs if x.node.op != "NextIteration")
-
-
 def _origin(x: Output) -> Node:
     while x.node.op in (*PASSES_ON, "TensorListPushBack", "TensorListPopBack"):
-        x = _carried(x.node)
+        x = carried(x.node)
     return x.node
 
 

@@ -11,6 +11,7 @@ from tf_ipu_ops.grappler.report import Report
 
 PASSES = (
     patterns.rewrite_patterns,  # Before fusion, which hides the nodes that patterns match.
+    identities.bypass,
     fusion.fuse,
     inplace.select_in_place,  # After all rewriting: it depends on who reads each tensor.
     emission.compile_kernels,
@@ -22,7 +23,6 @@ def run(graph: Graph, options: Options, function: str) -> Report:
     report = Report(function, original_graph_def=graph.definition, graph_def=graph.definition)
     graph.tidy()
     marks.collapse(graph)  # Before the identities go, which delimit the marks.
-    identities.bypass(graph)
     for step in PASSES:
         step(graph, options, report)
     if report.kernels or report.patterns:

@@ -84,13 +84,16 @@ def _connected(
     kinds: Mapping[Node, Hashable],
     levels: Mapping[Node, int],
 ) -> dict[Node, list[Node]]:
-    """For each node that can be lowered, the members of its region, in order."""
+    """For each node that can be lowered, its region's members, in order: those linked by edges or shared inputs."""
     neighbours: dict[Node, list[Node]] = {node: [] for node in kinds}
-    for node in kinds:
-        for parent in parents[node]:
-            if levels[parent] == levels[node]:
-                neighbours[node].append(parent)
-                neighbours[parent].append(node)
+    first_readers: dict[Hashable, Node] = {}
+    for node, kind in kinds.items():
+        shared = [x for x in node.inputs if x.node.op != "Const" and x.type.shape]
+        fellows = [first_readers.setdefault((x, kind, levels[node]), node) for x in shared]
+        for other in (*parents[node], *fellows):
+            if levels[other] == levels[node]:
+                neighbours[node].append(other)
+                neighbours[other].append(node)
     regions: dict[Node, list[Node]] = {}
     for node in (node for node in nodes if node in kinds):
         region, pending = regions.get(node, []), [node]

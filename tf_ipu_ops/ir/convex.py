@@ -24,6 +24,8 @@ class _Group(Generic[Item, State, Edge]):
         self.children: dict[_Group[Item, State, Edge], None] = {}
 
     def reaches_indirectly(self, other: _Group[Item, State, Edge]) -> bool:
+        if not other.ancestors & self.bits:
+            return False
         return any(parent is not self and parent.ancestors & self.bits for parent in other.parents)
 
     def absorb(self, other: _Group[Item, State, Edge]) -> None:
@@ -53,41 +55,46 @@ def grow_groups(
     edges: Callable[[Item], Iterable[tuple[Item, Edge]]],
     start: Callable[[Item], State],
     join: Callable[[State, State, Sequence[Edge]], State | None],
+    siblings: Iterable[tuple[Item, Item, Edge]] = (),
 ) -> list[tuple[list[Item], State]]:
     """Joins each of `items`, which are in topological order, to as many of its producers' groups as it can.
 
     `edges` gives an item's producers, the most valuable first. `join` gives the state of two groups
-    together, from theirs and from all edges between them, or None to keep them apart. Members come
-    back in order; the groups themselves are in no useful order.
+    together, from theirs and from all edges between them, or None to keep them apart. `siblings` are
+    pairs that gain from being together though neither needs the other; they are tried last. Members
+    come back in order; the groups themselves are in no useful order.
     """
     position = {item: i for i, item in enumerate(items)}
     groups: dict[Item, _Group[Item, State, Edge]] = {}
+
+    def merge(first: Item, second: Item, *extra: Edge) -> bool:
+        """False if only a path through other groups is in the way, which a later merge may remove."""
+        a, b = groups[first], groups[second]
+        state = None if a is b else join(a.state, b.state, [*b.parents.get(a, ()), *a.parents.get(b, ()), *extra])
+        if state is None:
+            return True
+        if a.reaches_indirectly(b) or b.reaches_indirectly(a):
+            return False
+        larger, smaller = (a, b) if len(a.members) >= len(b.members) else (b, a)
+        groups.update(dict.fromkeys(smaller.members, larger))
+        larger.absorb(smaller)
+        larger.state = state
+        return True
+
     for item in items:
         group = groups[item] = _Group(item, position[item], start(item))
-        producers = list(edges(item))
-        for producer, edge in producers:
+        candidates = []
+        for producer, edge in edges(item):
             parent = groups[producer]
             group.parents.setdefault(parent, []).append(edge)
             parent.children[group] = None
             group.ancestors |= parent.ancestors | parent.bits
-        candidates = [producer for producer, _ in producers]
+            candidates.append(producer)
         while candidates:
-            blocked = []
-            for producer in candidates:
-                parent = groups[producer]
-                if parent is group:
-                    continue
-                state = join(parent.state, group.state, group.parents[parent])
-                if state is None:
-                    continue
-                if parent.reaches_indirectly(group):
-                    blocked.append(producer)
-                    continue
-                group, smaller = (parent, group) if len(parent.members) >= len(group.members) else (group, parent)
-                groups.update(dict.fromkeys(smaller.members, group))
-                group.absorb(smaller)
-                group.state = state
+            blocked = [producer for producer in candidates if not merge(producer, item)]
             candidates = blocked if len(blocked) < len(candidates) else []
+    for first, second, edge in siblings:
+        merge(first, second, edge)
     return [(sorted(group.members, key=position.__getitem__), group.state) for group in dict.fromkeys(groups.values())]
 
 

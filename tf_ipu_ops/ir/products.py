@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from tf_ipu_ops.ir import sizes
+from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.builder import PARTIAL_ELEMENTS, Builder
 from tf_ipu_ops.ir.kernel import Contraction
 from tf_ipu_ops.ir.sizes import Dim
 from tf_ipu_ops.ir.views import View
 
-_CACHED_ELEMENTS = 1 << 17
+CACHED_ELEMENTS = 1 << 17
+"""The largest matrix that stays in cache while the rows of another stream past it."""
+_PANEL_BYTES = 256
 _SMALL_RESULT_ELEMENTS = 1 << 14
 
 
@@ -45,17 +47,48 @@ def _contract(builder: Builder, a: View, b: View, rank: int, into: View | None) 
             builder.write(into, result)
         return result
 
-    a, b = (_contiguous_along(builder, x, kept[-1]) for x in (a, b))
     out = into or View.new(a.dtype, shape[:rank])
-    if _sums_over_rows(a, b, out, summed):
-        order, divisible = [*summed, *kept], len(summed)
-    else:
-        order, divisible = [*kept, *summed], max(1, len(kept) - 1)
     target = out._replace(shape=shape, strides=out.strides + (0,) * (len(shape) - rank))
-    reads = tuple(x.transpose(order).access for x in (a, b))
-    loops = tuple(shape[axis] for axis in order)
-    builder.add(Contraction(loops, reads, (target.transpose(order).access,), divisible, builder.origin))
+    columns = kept[-1]
+    if a.strides[columns] != 0 and b.strides[columns] == 0:
+        a, b = b, a
+    if into is None and _sums_over_rows(a, b, out, summed):  # Partial sums replace a whole buffer.
+        _add(builder, (a, b, target), columns, [*summed, *kept], len(summed))
+    elif _is_large_weight(a, b, kept, summed):
+        _add_panels(builder, (a, b, target), kept, summed)
+    else:
+        _add(builder, (a, b, target), columns, [*kept, *summed], max(1, len(kept) - 1))
     return out
+
+
+def _add(builder: Builder, views: Sequence[View], columns: int, order: Sequence[int], divisible: int) -> None:
+    """A stage for two factors and a result of one shape, whose loops are the axes `order`."""
+    *factors, out = views
+    reads = tuple(_contiguous_along(builder, x, columns).transpose(order).access for x in factors)
+    out = out.transpose(order)
+    builder.add(Contraction(out.shape, reads, (out.access,), divisible, builder.origin))
+
+
+def _is_large_weight(a: View, b: View, kept: Sequence[int], summed: Sequence[int]) -> bool:
+    size = sizes.product(b.shape[axis] for axis in (kept[-1], *summed))
+    is_weight = a.strides[kept[-1]] == 0 and all(b.strides[axis] == 0 for axis in kept[:-1])
+    return is_weight and isinstance(size, int) and size > CACHED_ELEMENTS
+
+
+def _add_panels(builder: Builder, views: Sequence[View], kept: Sequence[int], summed: Sequence[int]) -> None:
+    """Cuts a weight that overflows the cache into panels of columns. Each is packed, and then meets all rows."""
+    columns = kept[-1]
+    width = _PANEL_BYTES // dtypes.ITEMSIZE[views[0].dtype]
+    count, rest = divmod(sizes.estimate(views[0].shape[columns]), width)
+    for start, panels, size in ((0, count, width), (count * width, 1, rest)):
+        if panels * size:
+            parts = (x.slice(columns, start, size) for x in views)
+            a, b, out = (
+                x._replace(shape=(*x.shape, panels), strides=(*x.strides, x.strides[columns] * size)) for x in parts
+            )
+            outer = a.rank - 1
+            packed = _packed(builder, b, [outer, *summed, columns])
+            _add(builder, (a, packed, out), columns, [outer, *kept, *summed], 1 if panels > 1 else len(kept))
 
 
 def _is_dot_product(a: View, b: View, kept: Sequence[int]) -> bool:
@@ -66,10 +99,16 @@ def _is_dot_product(a: View, b: View, kept: Sequence[int]) -> bool:
 def _contiguous_along(builder: Builder, x: View, axis: int) -> View:
     if x.strides[axis] in (0, 1):
         return x
-    order = sorted(range(x.rank), key=lambda i: (i == axis, -abs(sizes.estimate(x.strides[i]))))
+    return _packed(builder, x, sorted(range(x.rank), key=lambda i: (i == axis, -abs(sizes.estimate(x.strides[i])))))
+
+
+def _packed(builder: Builder, x: View, order: Sequence[int]) -> View:
+    """`x` in dense memory whose axes are `order`. Axes that `x` repeats may be left out, and stay repeated."""
+    order = [*(axis for axis in range(x.rank) if axis not in order), *order]
     distinct = x._replace(shape=tuple(1 if stride == 0 else size for size, stride in zip(x.shape, x.strides)))
-    packed = builder.whole(distinct.transpose(order))
-    return packed.transpose([order.index(i) for i in range(x.rank)]).broadcast(x.shape)
+    return (
+        builder.whole(distinct.transpose(order)).transpose([order.index(i) for i in range(x.rank)]).broadcast(x.shape)
+    )
 
 
 def _sums_over_rows(a: View, b: View, out: View, summed: Sequence[int]) -> bool:
@@ -81,5 +120,5 @@ def _sums_over_rows(a: View, b: View, out: View, summed: Sequence[int]) -> bool:
     if any(max(map(sizes.estimate, x.strides)) != sizes.estimate(x.strides[summed[0]]) for x in (a, b)):
         return False
     result = sizes.estimate(out.size)
-    cached = isinstance(b.buffer.size, int) and b.buffer.size <= _CACHED_ELEMENTS
+    cached = isinstance(b.buffer.size, int) and b.buffer.size <= CACHED_ELEMENTS
     return result <= (_SMALL_RESULT_ELEMENTS if cached else PARTIAL_ELEMENTS)

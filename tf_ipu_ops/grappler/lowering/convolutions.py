@@ -7,7 +7,7 @@ from typing import NamedTuple, Sequence
 
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, equal, require, rule, shape_of
-from tf_ipu_ops.grappler.lowering.products import require_small
+from tf_ipu_ops.grappler.lowering.products import require_gain
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.products import einsum
 from tf_ipu_ops.ir.sizes import Dim
@@ -53,7 +53,6 @@ def _describe(node: Node, dtype: str, image: Sequence[Dim], kernel: Sequence[Dim
         depthwise or kernel[0] == kernel[1] == 1 or sizes.estimate(channels) >= _FEWEST_CHANNELS,
         "it has too few channels",
     )
-    require_small(dtype, sizes.product(kernel))
     axes = []
     for i in (1, 2):
         size, taps = sizes.estimate(image[i]), sizes.estimate(kernel[i - 1])
@@ -62,6 +61,8 @@ def _describe(node: Node, dtype: str, image: Sequence[Dim], kernel: Sequence[Dim
         require(outputs > 0, "its image is smaller than its filter")
         before = max(0, (outputs - 1) * strides[i] + span - size) // 2
         axes.append(_Axis(size, taps, strides[i], dilations[i], before, outputs))
+    pixels = image[0] * axes[0].outputs * axes[1].outputs
+    require_gain(dtype, pixels, sizes.product(kernel), is_weight_gradient=node.op.endswith("Filter"))
     return _Convolution(axes, depthwise, (image[0], axes[0].outputs, axes[1].outputs, channels))
 
 
@@ -98,7 +99,7 @@ def filter_gradient(b: Lowering, node: Node, x: View, kernel_shape: View, dy: Vi
 
 @rule("Conv2DBackpropInput", "DepthwiseConv2dNativeBackpropInput")
 def input_gradient(b: Lowering, node: Node, image_shape: View, kernel: View, dy: View) -> View:
-    """A convolution of `dy` with the flipped filter; with strides, one for each class of pixels that share their taps."""
+    """A convolution of `dy` with the flipped filter; with strides, one for each set of taps in use."""
     shape = shape_of(image_shape)
     axes, depthwise, output_shape = _describe(node, dy.dtype, shape, kernel.shape)
     equal(dy.shape, output_shape)

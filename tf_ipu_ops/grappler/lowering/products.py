@@ -7,40 +7,54 @@ import string
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, broadcastable, equal, require, rule
 from tf_ipu_ops.ir import sizes
-from tf_ipu_ops.ir.products import einsum
+from tf_ipu_ops.ir.builder import PARTIAL_ELEMENTS
+from tf_ipu_ops.ir.products import CACHED_ELEMENTS, einsum
 from tf_ipu_ops.ir.sizes import Dim
 from tf_ipu_ops.ir.views import View
 
-_MOST_WEIGHT_ELEMENTS = 1 << 17
+_MOST_WEIGHT_ELEMENTS = 1 << 22
+_MOST_MULTIPLICATIONS = 1 << 28
+_FEWEST_ROWS = 16
+_MOST_GRADIENT_ROWS = 512
 
 
-def require_small(dtype: str, *matrices: Dim) -> None:
-    """One of a product's three matrices, the weight or its gradient, must stay in cache while rows stream past it."""
+def require_gain(dtype: str, rows: Dim, weight: Dim, is_weight_gradient: bool) -> None:
+    """The cost rule for a product of `rows` rows with a matrix of `weight` elements, or for that matrix's gradient.
+
+    A weight that stays in cache always gains. A larger one runs about as fast as in oneDNN, and gains
+    only from its neighbours, so it is taken while the product is short enough for those to matter.
+    """
     require(dtype in ("float32", "float64"), f"products of {dtype} have no generated code")
-    smallest = min((size for size in matrices if isinstance(size, int)), default=0)
+    count, elements = sizes.estimate(rows), sizes.estimate(weight)
+    if elements <= (PARTIAL_ELEMENTS if is_weight_gradient else CACHED_ELEMENTS):
+        return
+    subject = f"its weight of {elements:,} elements overflows the cache"
     require(
-        smallest <= _MOST_WEIGHT_ELEMENTS,
-        f"its smallest matrix has {smallest:,} elements; above {_MOST_WEIGHT_ELEMENTS:,} oneDNN is as fast",
+        elements <= _MOST_WEIGHT_ELEMENTS and count * elements <= _MOST_MULTIPLICATIONS,
+        f"{subject}, and a product this large is as fast in oneDNN",
     )
+    if is_weight_gradient:
+        few = isinstance(rows, int) and rows <= _MOST_GRADIENT_ROWS
+        require(few, f"{subject}, and oneDNN is faster at summing over more than {_MOST_GRADIENT_ROWS} rows")
+    else:
+        require(count >= _FEWEST_ROWS, f"{subject}, and packing it does not pay for {count} rows")
 
 
 def _product(b: Lowering, equation: str, x: View, y: View) -> View:
-    left, right, kept = equation.replace("->", ",").split(",")
-    extents: dict[str, Dim] = {}
-    for labels, operand in ((left, x), (right, y)):
-        extents.update((label, size) for label, size in zip(labels, operand.shape) if size != 1)
-    batch = {
-        label
-        for label, m in zip(left, x.shape)
-        for other, n in zip(right, y.shape)
-        if label == other and 1 not in (m, n)
+    *terms, kept = equation.replace("->", ",").split(",")
+    left, right = ({i: n for i, n in zip(term, v.shape) if n != 1} for term, v in zip(terms, (x, y)))
+    summed = [i for i in left if i in right and i not in kept]
+    own = [sizes.product(n for i, n in a.items() if i not in other) for a, other in ((left, right), (right, left))]
+    depth = sizes.product(left[i] for i in summed)
+    leading = {
+        next((i for i in a if i in summed or i not in other), None) for a, other in ((left, right), (right, left))
     }
-    batch &= set(kept)
-    matrices = [
-        sizes.product(size for label, size in zip(labels, shape) if label not in batch)
-        for labels, shape in ((left, x.shape), (right, y.shape), (kept, [extents.get(i, 1) for i in kept]))
-    ]
-    require_small(x.dtype, *matrices)
+    if leading <= set(summed) and 1 not in own:
+        require_gain(x.dtype, depth, own[0] * own[1], is_weight_gradient=True)
+    else:
+        columns_are_left = next((i for i in reversed(kept) if i in left or i in right), None) not in right
+        columns, rows = own if columns_are_left else own[::-1]
+        require_gain(x.dtype, rows, depth * columns, is_weight_gradient=False)
     return einsum(b, equation, x, y)
 
 

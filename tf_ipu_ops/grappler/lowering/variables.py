@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Sequence
 
-from tf_ipu_ops.grappler.graph import Node, Output
+from tf_ipu_ops.grappler.graph import Node, Output, variable_shape
 from tf_ipu_ops.grappler.lowering.context import Lowering, require, rule
 from tf_ipu_ops.grappler.stock_formulas import StockOp
 from tf_ipu_ops.ir import dtypes
@@ -17,6 +17,13 @@ _UPDATES = {"AssignAddVariableOp": StockOp(operator.add), "AssignSubVariableOp":
 @rule("ReadVariableOp")
 def read(b: Lowering, node: Node, handle: Output) -> View:
     return b.variable(handle, node.types[0].dtype, node.types[0].shape)
+
+
+@rule("VariableShape")
+def shape(b: Lowering, node: Node, handle: Output) -> View:
+    declared = variable_shape(handle)
+    require(declared is not None, "the variable's shape can change")
+    return b.constant(declared, node.types[0].dtype)
 
 
 @rule("AssignVariableOp", *_UPDATES)

@@ -15,6 +15,7 @@ from tf_ipu_ops.ir.sizes import Dim
 
 _NARROW_ROW_BYTES = 512
 _SHORT_LOOP = 8
+_LONG_FORMULA = 32
 
 
 class _Lanes(NamedTuple):
@@ -46,11 +47,14 @@ def _vector_loop(stage: Map, native: int) -> int:
 
 
 def _lanes(stage: Map, size: Dim, native: int) -> int:
-    """Two registers' worth hides the latency of a formula, unless it is so long that registers run out."""
-    if isinstance(size, int) and size < 2 * native:
-        return min(native, 1 << (size - 1).bit_length())
+    """A formula is a chain of dependent steps, so the longer it is, the more vectors must be in flight at once."""
+    if isinstance(size, int) and size <= native:
+        return 1 << (size - 1).bit_length()
     interleaved = any(len(store.values) > 1 for store in stage.stores)
-    return native if (isinstance(size, int) and 0 < size % (2 * native) <= native) or interleaved else 2 * native
+    lanes = native * (1 if interleaved else 4 if stage.cost >= _LONG_FORMULA else 2)
+    while isinstance(size, int) and lanes > native and -size % lanes >= native:
+        lanes //= 2
+    return lanes
 
 
 @functools.lru_cache(maxsize=None)

@@ -6,7 +6,7 @@ import collections
 from typing import Iterator, NamedTuple, Sequence
 
 from tf_ipu_ops.custom_ops.cpu.schedule import rows
-from tf_ipu_ops.custom_ops.cpu.schedule.phases import Phase, shared_rows
+from tf_ipu_ops.custom_ops.cpu.schedule.phases import Phase, fellow_readers, shared_rows
 from tf_ipu_ops.ir import convex, sizes
 from tf_ipu_ops.ir.formula import Expr, placeholder, substitute
 from tf_ipu_ops.ir.kernel import Access, Buffer, Kernel, Map, Stage, Store, writers
@@ -48,7 +48,8 @@ def _fuse_phase(phase: Phase, readers: dict[Buffer, set[Stage | None]]) -> Phase
         return _Nest(loops, a.cost + b.cost) if sizes.product(loops) == sizes.product(a.loops) else None
 
     position = {stage: i for i, stage in enumerate(stages)}
-    groups = convex.grow_groups(stages, edges, lambda stage: _Nest(stage.loops, stage.cost), join)
+    siblings = ((pair[0], pair[2], _passes_in_registers(*pair)) for pair in fellow_readers(stages))
+    groups = convex.grow_groups(stages, edges, lambda stage: _Nest(stage.loops, stage.cost), join, siblings)
     fused = []
     for members, nest in sorted(groups, key=lambda group: position[group[0][-1]]):
         inside = {original[stage] for stage in members}

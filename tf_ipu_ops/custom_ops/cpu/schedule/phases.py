@@ -8,7 +8,7 @@ from typing import Iterator, NamedTuple, Sequence
 
 from tf_ipu_ops.custom_ops.cpu.schedule import rows
 from tf_ipu_ops.ir import convex, sizes
-from tf_ipu_ops.ir.kernel import Access, Kernel, Stage, writers
+from tf_ipu_ops.ir.kernel import Access, Buffer, Kernel, Map, Stage, writers
 
 _ROW_BYTES = 1 << 19
 """No phase is made so coarse that one row of one tensor overflows the second-level cache."""
@@ -31,6 +31,17 @@ class _Rows(NamedTuple):
 def shared_rows(writer: Stage, write: Access, reader: Stage, read: Access) -> rows.Factors:
     """The finest rows such that each row of `reader` needs only the same row of `writer`."""
     return rows.common(rows.local_factors(writer, write), rows.local_factors(reader, read))
+
+
+def fellow_readers(stages: Sequence[Stage]) -> Iterator[tuple[Stage, Access, Stage, Access]]:
+    """Successive maps that each read all of one buffer, once. Together they would read it only once."""
+    last: dict[Buffer, tuple[Stage, Access]] = {}
+    for stage in stages:
+        for read in stage.reads if isinstance(stage, Map) and stage.loops else ():
+            if read.buffer.size == sizes.product(stage.loops) and 0 not in read.strides:
+                if read.buffer in last:
+                    yield (*last[read.buffer], stage, read)
+                last[read.buffer] = stage, read
 
 
 def widest_bytes(stage: Stage) -> int:
@@ -72,7 +83,8 @@ def form_phases(stages: Sequence[Stage], threads: int, trains: bool) -> list[Pha
         return _Rows(factors, widest, 0)
 
     position = {stage: i for i, stage in enumerate(stages)}
-    groups = sorted(convex.grow_groups(stages, edges, start, join), key=lambda group: position[group[0][0]])
+    siblings = ((pair[0], pair[2], shared_rows(*pair)) for pair in fellow_readers(stages))
+    groups = sorted(convex.grow_groups(stages, edges, start, join, siblings), key=lambda group: position[group[0][0]])
     return [Phase(members, state.factors) for members, state in groups]
 
 

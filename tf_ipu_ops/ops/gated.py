@@ -15,7 +15,7 @@ from tf_ipu_ops.ops.arithmetic import clip, maximum, minimum
 from tf_ipu_ops.ops.exponential import exp
 from tf_ipu_ops.ops.gaussian import ROOT_TWO_PI, VANISHED, erfc, normal_tail
 from tf_ipu_ops.ops.precision import fma, lift_exponent, product, refined, split
-from tf_ipu_ops.ops.sigmoids import hard_sigmoid, sigmoid
+from tf_ipu_ops.ops.sigmoids import hard_sigmoid, sigmoid, tailed_sigmoid
 from tf_ipu_ops.ops.table import define
 
 # Beyond these, x e^-x and the tanh form of GELU round to 0, yet a lifted exponential is still finite.
@@ -50,6 +50,11 @@ class _Logistic(NamedTuple):
         return select(k < 0, self.gate(fma(-k, gate, one_plus_k)), fma(k * gate - 1, self.odds * gate, 1))
 
 
+def _plain_slope(u: Expr, k: Expr) -> Expr:
+    """The plain form of `_Logistic.slope`."""
+    return tailed_sigmoid(u) * (1 + k * tailed_sigmoid(-u))
+
+
 @define(aliases=["swish"])
 def silu(x: Expr) -> Expr:
     """x sigmoid(x)"""
@@ -61,7 +66,7 @@ def silu(x: Expr) -> Expr:
 def _silu_grad(dy: Expr, x: Expr) -> Expr:
     x = maximum(x, -_EXP_LIMIT[x.dtype])
     k = minimum(x, _EXP_LIMIT[x.dtype])
-    return dy * refined(sigmoid(x) * (1 + k * (1 - sigmoid(x))), _Logistic.of(x).slope(k, 1 + k))
+    return dy * refined(_plain_slope(x, k), _Logistic.of(x).slope(k, 1 + k))
 
 
 @define(aliases=["hard_swish"])
@@ -96,7 +101,7 @@ def _gelu_grad(dy: Expr, x: Expr, approximate: bool) -> Expr:
         x, u = _cubic(x)
         k = x * (float(_LINEAR) + float(3 * _CUBIC) * (x * x))
         gate, one_plus_k = _cubic_gate(x)
-        return dy * refined(sigmoid(u) * (1 + k * (1 - sigmoid(u))), gate.slope(one_plus_k - 1, one_plus_k))
+        return dy * refined(_plain_slope(u, k), gate.slope(one_plus_k - 1, one_plus_k))
     _, _, slope, scale = normal_tail(x)
     z = clip(x, -VANISHED, VANISHED)
     plain = 0.5 * erfc(-z * math.sqrt(0.5)) + float(1 / ROOT_TWO_PI) * z * exp(-0.5 * z * z)
@@ -124,9 +129,9 @@ def _cubic_gate(x: Expr) -> tuple[_Logistic, Expr]:
 
 def _mish_parts(x: Expr) -> tuple[Expr, Expr]:
     """The gate and its derivative. With s = sigmoid(x), tanh(softplus(x)) = s (2 - s) / (1 + (1 - s)²)."""
-    s = sigmoid(x)
-    square = (1 - s) * (1 - s)
-    return s * (2 - s) / (1 + square), 4 * s * square / (1 + square) / (1 + square)
+    s, complement = tailed_sigmoid(x), tailed_sigmoid(-x)
+    square = complement * complement
+    return s * (1 + complement) / (1 + square), 4 * s * square / (1 + square) / (1 + square)
 
 
 def _precise_mish(x: Expr) -> tuple[Expr, Expr]:

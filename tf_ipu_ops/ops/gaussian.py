@@ -39,7 +39,8 @@ _HAZARD = {
 @define()
 def erf(x: Expr) -> Expr:
     """erf x"""
-    return apply("erf", x)
+    # TensorFlow's float64 Erf gives NaN where x² overflows.
+    return apply("erf", clip(x, -VANISHED, VANISHED) if x.dtype == "float64" else x)
 
 
 @erf.define_gradient

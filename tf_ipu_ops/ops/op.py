@@ -60,6 +60,7 @@ class Op:
         self.name = name or "".join(word[:1].upper() + word[1:] for word in self.python_name.split("_"))
         self.doc = inspect.getdoc(definition) or ""
         self.signature = inspect.signature(definition)
+        self.__name__, self.__signature__ = self.python_name, self.signature  # So that an op can be a definition.
         self.dtypes = tuple(dtypes)
         arguments = self.signature.parameters.values()
         self.inputs = tuple(a.name for a in arguments if a.default is a.empty)
@@ -81,7 +82,7 @@ class Op:
     def __deepcopy__(self, memo: object) -> Op:
         return self
 
-    def __call__(self, *args: Operand, **kwargs: Any) -> Expr:
+    def __call__(self, *args: Operand | None, **kwargs: Any) -> Expr:
         """This op inside another formula, where it keeps its own gradient."""
         arguments = dict(self.signature.bind(*args, **kwargs).arguments)
         values = [arguments.pop(name) for name in self.inputs]
@@ -137,7 +138,7 @@ class Op:
                 raise TypeError(f"{self.name} takes {', '.join(self.dtypes)}, but received {dtype}.")
             working = types.working_type(dtype)
             operands = [cast(placeholder(i, dtype), working) for i in range(self.arity)]
-            (y,) = rewrite(substitute([self.body(working)], operands), _lower)
+            (y,) = self._trace(rewrite, substitute([self.body(working)], operands), _lower)
             for node in walk([y]):
                 if node.op == "const" and not types.holds(node.dtype, node.value):
                     raise FormulaError(f"{self.name}: The constant {node.value} is not a value of {dtype}.")
@@ -229,7 +230,8 @@ def _chain(node: Expr, position: int, tangent: Expr) -> Expr | None:
     gradient = op.gradient(position)
     if gradient is None:
         return None
-    known = {"dy": tangent, "y": node, **dict(enumerate(node.args))}
+    known: dict[str | int, Expr] = {"dy": tangent, "y": node}
+    known.update(enumerate(node.args))
     return substitute([gradient.op.body(node.dtype)], [known[read] for read in gradient.reads])[0]
 
 

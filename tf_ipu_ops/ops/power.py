@@ -31,9 +31,10 @@ def _term(c: Expr, x: Expr, y: Expr, logs: int = 0) -> Expr:
 
 @_term.define_gradient
 def _term_grad(dy: Expr, c: Expr, x: Expr, y: Expr, logs: int) -> tuple[Expr, Expr, Expr]:
-    by_x = _term(dy * c * y, x, y - 1, logs)
     if logs:
-        by_x = select(x <= 0, 0, by_x + _term(dy * c * logs, x, y - 1, logs - 1))
+        by_x = select(x <= 0, 0, _term(dy * c * y, x, y - 1, logs) + _term(dy * c * logs, x, y - 1, logs - 1))
+    else:
+        by_x = _lowered_power(dy * c * y, x, y)
     return _term(dy, x, y, logs), by_x, _term(dy * c, x, y, logs + 1)
 
 
@@ -49,7 +50,7 @@ def pow(x: Expr, y: Expr) -> Expr:
 
 @pow.define_gradient
 def _pow_grad(dy: Expr, x: Expr, y: Expr) -> tuple[Expr, Expr]:
-    return surrogate(_lowered_power(dy * y, x, y), _term(dy * y, x, y - 1)), _term(dy, x, y, logs=1)
+    return _lowered_power(dy * y, x, y), _term(dy, x, y, logs=1)
 
 
 def _lowered_power(c: Expr, x: Expr, y: Expr) -> Expr:
@@ -59,7 +60,8 @@ def _lowered_power(c: Expr, x: Expr, y: Expr) -> Expr:
     power = x ** select(divides, y, y - 1)
     # For y < 0, x^y and 1 / x lie on one side of 1, so `c` goes in first. Otherwise their product is in range.
     quotient = select(y < 0, c * power, power) / select(divides, x, 1)
-    return select((c == 0) | (power == 0), 0, select(y < 0, quotient, c * quotient))
+    value = select((c == 0) | (power == 0), 0, select(y < 0, quotient, c * quotient))
+    return surrogate(value, _term(c, x, y - 1))
 
 
 @define(dtypes.NUMBERS)
@@ -92,6 +94,7 @@ def rsqrt(x: Expr) -> Expr:
 
 @rsqrt.define_gradient
 def _rsqrt_grad(dy: Expr, x: Expr) -> Expr:
+    x = surrogate(select(x == 0, 0, x), x)  # The root of -0 is -0, whose infinities would cancel at higher orders.
     return -0.5 * dy / sqrt(x) / x  # The cube of the output would triple its error.
 
 

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Iterable
+
+from numpy.polynomial import Polynomial
+
 from tf_ipu_ops.ir.formula import Expr, const, select
 from tf_ipu_ops.ops.exponential import exp
 from tf_ipu_ops.ops.hyperbolic import tanh
@@ -55,7 +60,12 @@ def _decay(x: Expr) -> Expr:
 def _small_tanh_shrink(x: Expr) -> Expr:
     """x - tanh x without cancellation, from Lambert's tanh x = x / (1 + z / (3 + z / (5 + ...))) with z = x²."""
     z = x * x
-    rest = const(_LAST_DENOMINATOR[x.dtype], x.dtype)
-    for odd in range(_LAST_DENOMINATOR[x.dtype] - 2, 3, -2):
-        rest = odd + z / rest
-    return x * z / (3 + (z + z / rest))
+    top, bottom = Polynomial([0]), Polynomial([1])  # z / (5 + ...) as one fraction, to spare divisions.
+    for odd in range(_LAST_DENOMINATOR[x.dtype], 3, -2):
+        top, bottom = Polynomial([0, 1]) * bottom, odd * bottom + top
+    return x * z / (3 + (z + z * _horner(z, top.coef[1:]) / _horner(z, bottom.coef)))
+
+
+def _horner(z: Expr, coefficients: Iterable[float]) -> Expr:
+    *lower, highest = coefficients
+    return functools.reduce(lambda rest, c: rest * z + float(c), reversed(lower), const(highest, z.dtype))

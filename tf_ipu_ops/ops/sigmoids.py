@@ -5,6 +5,7 @@ from __future__ import annotations
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import Expr, apply, select
 from tf_ipu_ops.ops.arithmetic import clip
+from tf_ipu_ops.ops.op import Op
 from tf_ipu_ops.ops.power import HUGE
 from tf_ipu_ops.ops.table import define
 
@@ -21,6 +22,17 @@ def sigmoid(x: Expr) -> Expr:
 @sigmoid.define_gradient
 def _sigmoid_grad(dy: Expr, y: Expr) -> Expr:
     return dy * (y * (1 - y))
+
+
+@Op
+def tailed_sigmoid(x: Expr) -> Expr:
+    """The sigmoid, with derivatives that keep their digits in both tails. They read the input."""
+    return sigmoid(x)
+
+
+@tailed_sigmoid.define_gradient
+def _tailed_sigmoid_grad(dy: Expr, x: Expr) -> Expr:
+    return dy * (tailed_sigmoid(x) * tailed_sigmoid(-x))
 
 
 @define(dtypes.NUMBERS)

@@ -11,7 +11,7 @@ from tf_ipu_ops.ops.exponential import exp, expm1, log1p
 from tf_ipu_ops.ops.op import Op
 from tf_ipu_ops.ops.power import inverse_root, quadratic_root
 from tf_ipu_ops.ops.precision import fma, refined, scaled_exp
-from tf_ipu_ops.ops.sigmoids import sigmoid, sparse_sigmoid
+from tf_ipu_ops.ops.sigmoids import sparse_sigmoid, tailed_sigmoid
 from tf_ipu_ops.ops.table import define
 
 _SELU_SCALE = 1.0507009873554804934193349852946
@@ -21,6 +21,8 @@ _SELU_FLOOR = Fraction("1.7580993408473768599402175208123")  # scale * alpha
 @define()
 def elu(x: Expr, alpha: float = 1.0) -> Expr:
     """x if x > 0, else alpha (e^x - 1)"""
+    if math.isinf(alpha):
+        raise ValueError(f"Elu: `alpha` must be finite, but received {alpha}.")
     return select(x > 0, x, alpha * expm1(x))
 
 
@@ -70,7 +72,7 @@ def softplus(x: Expr) -> Expr:
 
 @softplus.define_gradient
 def _softplus_grad(dy: Expr, x: Expr) -> Expr:
-    return dy * sigmoid(x)
+    return dy * tailed_sigmoid(x)
 
 
 @define()

@@ -9,6 +9,7 @@ from tf_ipu_ops.ir.formula import Expr, apply, select
 from tf_ipu_ops.ops.arithmetic import maximum
 from tf_ipu_ops.ops.op import Op
 from tf_ipu_ops.ops.power import HUGE, inverse_root
+from tf_ipu_ops.ops.precision import fma, product, refined
 from tf_ipu_ops.ops.table import define
 
 # Sums of squares of numbers beyond `limit`, or below its reciprocal, are formed after scaling by `factor`.
@@ -45,7 +46,10 @@ def tan(x: Expr) -> Expr:
 
 @tan.define_gradient
 def _tan_grad(dy: Expr, x: Expr) -> Expr:
-    return dy / cos(x) / cos(x)
+    # Squaring doubles the cosine's error, which leaves no room for a second rounding.
+    square, square_low = product(cos(x), cos(x))
+    slope = 1 / square
+    return dy * refined(slope, fma(fma(-slope, square_low, fma(-slope, square, 1)), slope, slope))
 
 
 @define()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from typing import Any
 
 from tf_ipu_ops.ir.formula import Expr, FormulaError, rewrite
@@ -37,7 +36,7 @@ def from_function(fn: Definition, gradient: Definition | None = None) -> Op:
 def _traced(fn: Definition) -> Definition:
     """`fn`, with errors that say what a formula may hold, and with small whole powers multiplied out."""
 
-    @functools.wraps(fn)
+    @functools.wraps(fn, updated=())
     def traced(*args: Any, **kwargs: Any) -> Any:
         try:
             result = fn(*args, **kwargs)
@@ -51,7 +50,6 @@ def _traced(fn: Definition) -> Definition:
             ) from error
         return rewrite([result], _multiply_out)[0] if isinstance(result, Expr) else result
 
-    traced.__signature__ = inspect.signature(fn)  # type: ignore[attr-defined]
     return traced
 
 

@@ -77,14 +77,12 @@ def test_truncated_object_is_compiled_again(new_process, empty_cache):
 
 
 @pytest.mark.parametrize("change", ["cpu", "features", "llvm"])
-def test_another_processor_or_llvm_does_not_share_code(new_process, monkeypatch, request, change):
+def test_another_processor_or_llvm_does_not_share_code(new_process, monkeypatch, change):
     text, host = multiply_add(), target.host()
     jit.load([text])
     new_process()
     if change == "llvm":
-        monkeypatch.setattr(jit.llvm, "llvm_version_info", (99, 0, 0))
-        jit._toolchain.cache_clear()
-        request.addfinalizer(jit._toolchain.cache_clear)
+        monkeypatch.setattr("llvmlite.binding.llvm_version_info", (99, 0, 0))
     else:
         other = {"cpu": "generic", "features": f"{host.features},-aes"}[change]
         monkeypatch.setattr(jit, "host", lambda: dataclasses.replace(host, **{change: other}))

@@ -1,30 +1,15 @@
-"""LLVM IR text to callable machine code.
-
-Only LLVM's code generator runs. With no optimization pipeline and no fast-math flags, every floating-point operation
-of the text is rounded as written.
-"""
+"""LLVM IR text to callable machine code, compiled once for each text and kept in memory and on disk."""
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
-import functools
-import itertools
-import os
+import importlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-import llvmlite
-import llvmlite.binding as llvm
-from llvmlite.binding import ffi
+from collections.abc import Sequence
+from types import ModuleType
 
 from tf_ipu_ops.custom_ops import cache
 from tf_ipu_ops.custom_ops.cpu.target import Target, host
-
-ENTRY_POINT = "stage"
-_CODEGEN_LEVEL = 2
-_MOST_THREADS = 8
 
 
 @dataclasses.dataclass
@@ -38,7 +23,6 @@ class Counters:
 counters = Counters()
 _lock = threading.RLock()
 _addresses: dict[str, int] = {}
-_library_numbers = itertools.count()
 
 
 def load(functions: Sequence[str]) -> list[int]:
@@ -46,8 +30,9 @@ def load(functions: Sequence[str]) -> list[int]:
 
     Those that are not cached compile on all cores, so one call with many is quicker than many calls.
     """
-    target = host()
-    names = [f"{cache.digest(_toolchain(target), text)}.o" for text in functions]
+    toolchain, target = _toolchain(), host()
+    identity = toolchain.identity(target)
+    names = [f"{cache.digest(identity, text)}.o" for text in functions]
     with _lock:
         missing = {}
         for name, text in zip(names, functions):
@@ -57,11 +42,11 @@ def load(functions: Sequence[str]) -> list[int]:
             if code is None:
                 missing[name] = text
             else:
-                _addresses[name] = _link(code)
+                _addresses[name] = toolchain.link(code)
                 counters.read_from_disk += 1
-        for name, code in (_compile_all(missing, target) if missing else {}).items():
+        for name, code in (toolchain.compile_all(missing, target) if missing else {}).items():
             cache.write(name, code)
-            _addresses[name] = _link(code)
+            _addresses[name] = toolchain.link(code)
             counters.compiled += 1
         return [_addresses[name] for name in names]
 
@@ -69,105 +54,15 @@ def load(functions: Sequence[str]) -> list[int]:
 def compile_object(text: str, target: Target) -> bytes:
     """The object file of the module `text`. Raises ValueError if the text is not valid IR."""
     with _lock:
-        return _generate(text, _machine(target, 0), as_object=True)
+        return _toolchain().compile_one(text, target, as_object=True)
 
 
 def assembly(text: str, target: Target) -> str:
     """What `compile_object` produces, as text."""
     with _lock:
-        return _generate(text, _machine(target, 0), as_object=False).decode()
+        return _toolchain().compile_one(text, target, as_object=False).decode()
 
 
-def _compile_all(texts: Mapping[str, str], target: Target) -> dict[str, bytes]:
-    # Plain threads, because an executor refuses work once the main thread has ended.
-    pending = iter(sorted(texts, key=lambda name: -len(texts[name])))
-    objects: dict[str, bytes] = {}
-    errors: list[Exception] = []
-
-    def work(machine: llvm.TargetMachine) -> None:
-        try:
-            for name in pending:
-                objects[name] = _generate(texts[name], machine, as_object=True)
-        except Exception as error:
-            errors.append(error)
-
-    machines = [_machine(target, slot) for slot in range(min(len(texts), len(os.sched_getaffinity(0)), _MOST_THREADS))]
-    helpers = [threading.Thread(target=work, args=(machine,)) for machine in machines[1:]]
-    try:
-        for helper in helpers:
-            helper.start()
-        work(machines[0])
-        for helper in helpers:
-            helper.join()
-    except BaseException:  # After Ctrl-C a helper may still be using its machine.
-        _machine.cache_clear()
-        raise
-    if errors:
-        raise errors[0]
-    return objects
-
-
-def _generate(text: str, machine: llvm.TargetMachine, as_object: bool) -> bytes:
-    with llvm.create_context() as context, _parse(text, machine, context) as module, ffi.OutputString() as error:
-        buffer = _unlocked_emit()(machine, module, as_object, error)
-        if not buffer:
-            raise RuntimeError(f"LLVM could not generate code: {error}")
-        code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
-        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
-        return code
-
-
-@functools.lru_cache(maxsize=None)
-def _unlocked_emit() -> Callable[..., Any]:
-    """`TargetMachine.emit_object`'s C function, without the lock that llvmlite holds around every call.
-
-    LLVM is thread-safe as long as threads share neither a context nor a target machine.
-    """
-    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
-    prototype = ctypes.CFUNCTYPE(locked.restype, *locked.argtypes)
-    return prototype(("LLVMPY_TargetMachineEmitToMemory", ffi.lib))
-
-
-def _link(code: bytes) -> int:
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(ENTRY_POINT)
-    library = builder.link(_linker(), f"kernel{next(_library_numbers)}")
-    library.detach()  # Never unloaded: TensorFlow's threads may still be running it while Python exits.
-    return library[ENTRY_POINT]
-
-
-def _parse(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
-    try:
-        module = llvm.parse_assembly(text, context)
-    except RuntimeError as error:
-        raise ValueError(f"Generated code does not parse: {error}") from None
-    try:
-        module.verify()  # The code generator aborts the process on what this rejects.
-    except RuntimeError as error:
-        module.close()
-        raise ValueError(f"Generated code is not valid: {error}") from None
-    module.triple = machine.triple
-    module.data_layout = str(machine.target_data)
-    return module
-
-
-@functools.lru_cache(maxsize=None)
-def _toolchain(target: Target) -> str:
-    return cache.digest(repr((target, llvm.llvm_version_info, llvmlite.__version__, _CODEGEN_LEVEL)))
-
-
-@functools.lru_cache(maxsize=None)
-def _machine(target: Target, slot: int) -> llvm.TargetMachine:
-    """A code generator for each of the threads that compile at once."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    features = target.features + (",-prefer-256-bit" if target.has("avx512f") else "")
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, features, opt=_CODEGEN_LEVEL, reloc="pic", codemodel="small"
-    )
-
-
-@functools.lru_cache(maxsize=None)
-def _linker() -> llvm.LLJIT:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+def _toolchain() -> ModuleType:
+    """Imported late: LLVM is large, and it is not installed where the CPU back end is off."""
+    return importlib.import_module("tf_ipu_ops.custom_ops.cpu.toolchain")

@@ -81,9 +81,13 @@ class Report:
         return sum(kernel.bytes_saved for kernel in self.kernels) + sum(choice.bytes_saved for choice in self.inplace)
 
     def layers(self) -> dict[str, Layer]:
-        """The layer of each node of the original graph, and of each that went into a kernel."""
-        members = (name for kernel in self.kernels for name, _ in kernel.members)
-        return layers_of(dict.fromkeys((*(node.name for node in self.original_graph_def.node), *members)))
+        """The layer of each node of the original graph, and of each that went into a kernel, in their order."""
+        members = dict.fromkeys(name for kernel in self.kernels for name, _ in kernel.members)
+        names = []
+        for node in self.original_graph_def.node:
+            scope = node.name.rpartition("/")[0]  # A package op goes by the name of its scope.
+            names += [scope, node.name] if scope in members else [node.name]
+        return layers_of(dict.fromkeys((*names, *members)))
 
     def table(self, rows: int | None = 8) -> str:
         """What `print` shows. Each part is cut to the `rows` that matter most; None keeps all."""

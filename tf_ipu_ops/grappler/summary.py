@@ -34,7 +34,7 @@ def text(report: Report, rows: int | None) -> str:
     numbers = {kernel.node: f"kernel {number}" for number, kernel in enumerate(report.kernels)}
 
     def place(node: str) -> str:
-        return numbers.get(node) or str(layers.get(node, "")) or node
+        return numbers.get(node) or str(layers.get(node, "")) or node.rpartition("/")[2]
 
     inplace = [
         (variant, len(choices), names(place(c.node) for c in choices), byte_size(sum(c.bytes_saved for c in choices)))

@@ -19,12 +19,13 @@ def measure(nodes: int, seconds: float) -> Row:
             x = x + h * tf.sigmoid(h) - tf.square(h)
         return x
 
-    grappler.optimize(network)(tf.ones((64, 32)), tf.eye(32), tf.ones(32))
-    milliseconds = grappler.reports()[-1].seconds * 1e3
+    traced = tf.function(network)
+    reports = [grappler.explain(traced, tf.ones((64, 32)), tf.eye(32), tf.ones(32)) for _ in range(2)]
+    milliseconds = reports[-1].seconds * 1e3
     return {"milliseconds": milliseconds, "microseconds a node": milliseconds * 1e3 / nodes}
 
 
 SUITE = Suite(
-    "The pass's time on a deep residual network.",
+    "The pass's time on a deep residual network, with its kernels already compiled.",
     {f"{nodes} nodes": functools.partial(measure, nodes) for nodes in (2_000, 20_000)},
 )

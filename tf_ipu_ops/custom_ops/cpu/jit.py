@@ -42,11 +42,11 @@ def load(functions: Sequence[str]) -> list[int]:
             if code is None:
                 missing[name] = text
             else:
-                _addresses[name] = toolchain.link(code)
+                _addresses[name] = _link(code)
                 counters.read_from_disk += 1
         for name, code in (toolchain.compile_all(missing, target) if missing else {}).items():
             cache.write(name, code)
-            _addresses[name] = toolchain.link(code)
+            _addresses[name] = _link(code)
             counters.compiled += 1
         return [_addresses[name] for name in names]
 
@@ -66,3 +66,8 @@ def assembly(text: str, target: Target) -> str:
 def _toolchain() -> ModuleType:
     """Imported late: LLVM is large, and it is not installed where the CPU back end is off."""
     return importlib.import_module("tf_ipu_ops.custom_ops.cpu.toolchain")
+
+
+def _link(code: bytes) -> int:
+    with _lock:
+        return _toolchain().link(code)

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_ipu_ops import compat
 from tf_ipu_ops.custom_ops.cpu import runtime
 from tf_ipu_ops.grappler import control
+from tf_ipu_ops.grappler.ipu import rewriting as ipu_rewriting
 from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.report import Report
 
@@ -35,7 +36,10 @@ def explain(fn: Any, *args: Any, **options: Any) -> Report:
     """
     parsed = Options.parse("explain", options) if options else None
     call = as_call(fn, args)
-    report = control.rehearse(call.function, call.args, parsed)
+    if compat.graphcore():
+        report = ipu_rewriting.rehearse(call.function, call.args, parsed or Options())
+    else:
+        report = control.rehearse(call.function, call.args, parsed)
     report.function = call.name
     if not report.original_graph_def.node:
         report.note = runtime.unavailable_reason() or "The pass did not see this function. Any warning above says why."

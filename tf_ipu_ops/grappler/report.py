@@ -64,8 +64,8 @@ class Report:
     original_graph_def: graph_pb2.GraphDef = dataclasses.field(default_factory=graph_pb2.GraphDef)
     graph_def: graph_pb2.GraphDef = dataclasses.field(default_factory=graph_pb2.GraphDef)
     """The graph that runs. Constants over 16 KiB are left empty in it."""
-    stock_share: float = 1.0
-    """The estimated share of the original graph's work that stays with TensorFlow's kernels."""
+    stock_share: float | None = None
+    """The estimated share of the original graph's work that stays with TensorFlow's kernels. None on the IPU."""
     seconds: float = 0.0
     note: str = ""
     """Why the pass did not run, if it did not."""

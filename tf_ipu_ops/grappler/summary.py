@@ -133,9 +133,9 @@ def _table(headings: Sequence[str], lines: Sequence[Sequence[object]], rows: int
 
 
 def _outlook(report: Report) -> str:
+    saving = f"Each call keeps {byte_size(report.bytes_saved)} of results from needing memory of their own."
     share = report.stock_share
+    if share is None:
+        return saving
     limit = f", which limits the gain to about {1 / share:.1f}x" if share >= 0.1 else ""
-    return (
-        f"Each call keeps {byte_size(report.bytes_saved)} of results from needing memory of their own.\n"
-        f"An estimated {share:.0%} of the work stays with TensorFlow's kernels{limit}."
-    )
+    return f"{saving}\nAn estimated {share:.0%} of the work stays with TensorFlow's kernels{limit}."

@@ -1,9 +1,14 @@
-"""Measures every op beside stock TensorFlow: `python -m tools.ops_table` rewrites the table in docs/ops.md."""
+"""Measures every op beside stock TensorFlow: `python -m tools.ops_table` rewrites the table in docs/ops.md.
+
+With names, as in `python -m tools.ops_table gelu`, the other rows stay as they are.
+"""
 
 from __future__ import annotations
 
 import re
+import sys
 from pathlib import Path
+from typing import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -79,14 +84,21 @@ def row(op: ops.Op) -> list[str]:
     return cells
 
 
-def main() -> None:
-    header = ["Function", "Formula", "Types", "In place", *(title for name in COLUMNS for title in (name, "stock"))]
-    table = sorted(set(ops.FUNCTIONS.values()), key=lambda op: op.python_name)
-    text = "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *map(row, table)))
+def line(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |\n"
+
+
+def main(names: Sequence[str]) -> None:
     page = PAGE.read_text(encoding="utf-8")
-    PAGE.write_text(re.sub(r"^\| Function .*\n(\|.*\n)*", lambda _: text, page, flags=re.MULTILINE), encoding="utf-8")
+    kept = {match[1]: match[0] for match in re.finditer(r"^\| `(\w+)\(.*\n", page, re.MULTILINE)} if names else {}
+    header = ["Function", "Formula", "Types", "In place", *(title for name in COLUMNS for title in (name, "stock"))]
+    lines = [line(header), line(["---"] * len(header))]
+    for name in sorted({op.python_name for op in ops.FUNCTIONS.values()}):
+        lines.append(kept[name] if name in kept and name not in names else line(row(ops.FUNCTIONS[name])))
+    page = re.sub(r"^\| Function .*\n(\|.*\n)*", lambda _: "".join(lines), page, flags=re.MULTILINE)
+    PAGE.write_text(page, encoding="utf-8")
 
 
 if __name__ == "__main__":
     assert "cpu" in modes.MODES, "The table is about the CPU back end, which is not available."
-    main()
+    main(sys.argv[1:])

@@ -99,6 +99,7 @@ ROWS = {
         [-1e10, -1e20],
     ),
     "divide' with a large divisor": (by_divisor, "float32", [1e20, 1e10, 1e30], -1e30),
+    "divide' at the top of the range": (by_divisor, "float32", [3e38, 1e38, 1], -3e-38),
     "atan2' at any scale": (by_height, "float32", [[0, 1e-30, 1e30], [0, 1e-30, 1e30]], [0, 5e29, 5e-31]),
     "tanh gelu' of a large half": (slope(tanh_gelu), "float16", [300], 1),
     "softsign at infinity": (ipu.softsign, "float32", [[math.inf, -math.inf]], [1, -1]),

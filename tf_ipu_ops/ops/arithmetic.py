@@ -55,9 +55,9 @@ def divide(x: Expr, y: Expr) -> Expr:
 
 @divide.define_gradient
 def _divide_grad(dy: Expr, x: Expr, y: Expr) -> tuple[Expr, Expr]:
-    # Dividing by a small y comes last and by a large y first, so no intermediate exceeds the result.
-    divides_last = (abs(y) < 1) | (abs(x) == math.inf)
-    return dy / y, -select(divides_last, dy * (x / y) / y, dy / y * (x / y))
+    slope = x / y / y
+    out_of_range = (slope == 0) | (abs(slope) == math.inf)  # `dy` may bring it back, if it goes in earlier.
+    return dy / y, -select(out_of_range, dy * (x / y) / y, dy * slope)
 
 
 @define()

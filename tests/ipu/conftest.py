@@ -58,13 +58,25 @@ def run(graphcore_strategy):
     return compile_and_call
 
 
-@pytest.fixture(scope="session")
-def cpu_back_end(tmp_path_factory):
-    """What the workloads give as generated CPU code, which needs a current TensorFlow and so another Python."""
-    python = os.environ.get("REFERENCE_PYTHON") or pytest.skip("REFERENCE_PYTHON is not set.")
-    path = tmp_path_factory.mktemp("cpu") / "results.npz"
+@pytest.fixture(scope="session", autouse=True)
+def reference_process(request, tmp_path_factory):
+    """Computes the CPU back end's results while other tests run. That needs a current TensorFlow, so another Python."""
+    python = os.environ.get("REFERENCE_PYTHON")
+    if not python or not any("cpu_back_end" in test.fixturenames for test in request.session.items):
+        yield None
+        return
+    command = [os.path.abspath(python), "-m", "tests.ipu.workloads", tmp_path_factory.mktemp("cpu") / "results.npz"]
     environment = {name: value for name, value in os.environ.items() if name not in ("CPATH", "PYTHONPATH")}
-    root = Path(__file__).parents[2]
-    subprocess.run([os.path.abspath(python), "-m", "tests.ipu.workloads", path], check=True, cwd=root, env=environment)
-    with np.load(path) as results:
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment) as process:
+        yield process
+        process.kill()
+
+
+@pytest.fixture(scope="session")
+def cpu_back_end(reference_process):
+    """What the workloads give as generated CPU code."""
+    if reference_process is None:
+        pytest.skip("REFERENCE_PYTHON is not set.")
+    assert reference_process.wait() == 0
+    with np.load(reference_process.args[-1]) as results:
         yield results

@@ -26,7 +26,7 @@ def output(example, *flags):
 
 
 def test_digits_train_on_poplar_calls():
-    text = output("train_digits", "--epochs=6", "--width=64", "--require_ipu")
+    text = output("train_digits", "--epochs=5", "--width=64", "--require_ipu")
     assert float(re.search(r"tf_ipu_ops +([\d.]+)%", text)[1]) >= 85
     assert "ReluInplace" in text
 

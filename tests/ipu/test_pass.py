@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import inspect
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests.ipu import workloads
 from tests.ipu.conftest import ON_STAND_IN, stand_in_only
 from tests.ipu.standin import plugin
 from tf_ipu_ops import addons
+from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
 
 X = np.random.default_rng(0).uniform(0.5, 2, (4, 6)).astype(np.float32)
 
@@ -81,6 +83,7 @@ def test_gradients_are_fused_and_their_patterns_counted():
         (lambda x: tf.exp(x[0]) * x[1], [], "small tensors"),
         (lambda x: x - 0.1 * x[::-1], [], "scaledAdd"),
         (lambda x: tf.cast(x * x, tf.float16), [], "cast"),
+        (lambda x: tf.maximum(x * x, 1), [], "comparisons"),
         (lambda x: tf.cast(x, tf.int32) * 2 + 1, [], ""),
         (lambda x: tf.cast(ours.relu(tf.cast(x, tf.int64)), tf.int32), [], "no int64"),
         (lambda x: x[0, 0] + tf.exp(tf.ones(X.shape) * 2), [], ""),
@@ -90,6 +93,25 @@ def test_what_graphcores_compiler_does_better_is_left_alone(fn, kernels, reason)
     report = optimized(fn)
     assert fused(report) == kernels
     assert reason in reasons(report)
+
+
+def test_every_stock_op_on_floats_is_fused_or_declined_with_a_reason():
+    special = {"AddN", "Cast", "Select", "SelectV2", "InvGrad", "TruncateDiv"}  # Other arguments, or no kernel.
+    names = [name for name, op in STOCK_OPS.items() if "float32" in op.dtypes and hasattr(tf.raw_ops, name)]
+    names = [name for name in names if name not in special]
+
+    def fn(x, y):
+        results = []
+        for name in names:
+            raw = getattr(tf.raw_ops, name)
+            arguments = [a.name for a in inspect.signature(raw).parameters.values() if a.default is a.empty]
+            z = raw(**dict(zip(arguments, (x, y, y + 1))))
+            results.append(tf.where(z, x, y) if z.dtype == tf.bool else z * x)
+        return results
+
+    report = optimized(tf.autograph.experimental.do_not_convert(fn), X - 1, X[::-1] - 1.25)
+    seen = {op for members in fused(report) for op in members} | {refusal.node for refusal in report.declined}
+    assert set(names) <= seen
 
 
 def test_a_value_with_a_reader_outside_is_computed_once():

@@ -22,7 +22,7 @@ class GraphcoreStrategy(ipu.ipu_strategy.IPUStrategyV1):  # type: ignore[name-de
     def __init__(self, options: Options, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.options = options
-        self._with_pass = functools.partial(trace_with_pass, options, control._reports.append)
+        self._with_pass = functools.partial(trace_with_pass, options, control.remember)
         self._clones: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._is_configured = False
 

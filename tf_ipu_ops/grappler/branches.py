@@ -28,7 +28,8 @@ def find_branches(graph: Graph) -> dict[Node, Branch]:
         arriving = {carrying(x) for x in node.inputs if x.node.op != "NextIteration"}
         if node.op == "Merge" and len(arriving) > 1:
             arriving = {_merged(node, arriving)}
-        arriving.update(branches[before] for before in node.controls)
+        if node.op != "Merge":  # A Merge runs even if a node that it waits for does not.
+            arriving.update(branches[before] for before in node.controls)
         loops = max((branch.loops for branch in arriving), key=len, default=())
         conditions = frozenset().union(*(branch.conditions for branch in arriving))
         if node.op == "Enter":

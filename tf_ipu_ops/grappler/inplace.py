@@ -63,7 +63,7 @@ def _candidates(node: KernelNode, options: Options) -> Iterator[_Candidate]:
 def _viewed(x: Output) -> Output | None:
     """The tensor whose memory `x` may share. A slice is a view only if it cuts nothing but the first axis."""
     node = x.node
-    if node.op in _VIEWS or node.op in ("Switch", "Exit"):
+    if node.op in _VIEWS or node.op == "Switch":  # Not an Exit: the loop's body never sees that value.
         return node.inputs[0]
     if node.op in _SLICES:
         whole = node.inputs[_SLICES[node.op]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -23,20 +24,21 @@ def interleaved(
 ) -> dict[str, float]:
     """Each candidate's median milliseconds a call, from about `seconds` of taking turns.
 
-    Taking turns spreads a machine's drift evenly. The first two calls, which trace and compile, do not count. A turn
-    is a burst of calls, led by an untimed one that refills the caches unless the call is long.
+    Taking turns in a changing order spreads evenly both a machine's drift and what one candidate's idle threads cost
+    the next. The first two calls, which trace and compile, do not count. A turn is a burst of calls, led by an
+    untimed one that refills the caches unless the call is long.
     """
     repeats = {}
     for name, call in candidates.items():
         call()
         repeats[name] = max(1, min(1000, int(_BURST_SECONDS * 1e3 / elapsed(call))))
     samples: dict[str, list[float]] = {name: [] for name in candidates}
-    order = list(candidates)
+    order, shuffle = list(candidates), random.Random(0).shuffle
     deadline = time.perf_counter() + seconds
     while len(samples[order[0]]) < min_rounds or time.perf_counter() < deadline:
         for name in order:
             if repeats[name] > 1:
                 candidates[name]()
             samples[name].append(elapsed(candidates[name], repeats[name]))
-        order = order[1:] + order[:1]
+        shuffle(order)
     return {name: statistics.median(times) for name, times in samples.items()}

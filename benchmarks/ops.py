@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import tf_ipu_ops as ipu
 from benchmarks import timing
-from benchmarks.suite import Row, Suite
+from benchmarks.suite import VS_BETTER, VS_STOCK, Ratio, Row, Suite
 from tf_ipu_ops import ops
 
 SIZES = {"1K": 1_000, "4M": 4_000_000}
@@ -27,7 +27,7 @@ _WRITTEN_OUT: dict[str, Callable[..., Any]] = {
     "threshold": lambda x: keras.activations.threshold(x, 0.0, 0.0),
     "thresholded_relu": lambda x: keras.activations.relu(x, threshold=1.0),
     "shrink": keras.activations.hard_shrink,
-    "fmod": tf.truncatemod,
+    "fmod": tf.math.floormod,  # The same on positive operands, and TruncateMod has no gradient.
 }
 _PARAMETERS = {"scale": {"factor": 2.0}, "clip": {"min_value": -1.0, "max_value": 1.0}}
 _DOMAINS = {
@@ -71,11 +71,10 @@ def measure(name: str, gradient: bool, traced: bool, size: int, seconds: float) 
         forms = {form: with_gradient(function) for form, function in forms.items()}
         args = [uniform(size, -4.0, 4.0, 2), *args]
     if traced:  # A plain tf.function: the package's own ops need no pass.
-        forms = {
-            "stock": tf.function(forms["stock"], autograph=False),
-            **({"XLA": tf.function(forms["stock"], jit_compile=True)} if is_composite_activation(name) else {}),
-            "ours": tf.function(forms["ours"], autograph=False),
-        }
+        stock, ours = forms["stock"], forms["ours"]
+        forms = {"stock": tf.function(stock, autograph=False), "ours": tf.function(ours, autograph=False)}
+        if is_composite_activation(name):
+            forms.update({"XLA": tf.function(stock, jit_compile=True), "optimized": ipu.optimize(ours)})
     calls = {form: functools.partial(function, *args) for form, function in forms.items()}
     for got, expected in zip(tf.nest.flatten(calls["ours"]()), tf.nest.flatten(calls["stock"]())):
         np.testing.assert_allclose(got[:100], expected[:100], rtol=1e-3, atol=1e-4, err_msg=name)
@@ -94,8 +93,9 @@ def _cases() -> dict[str, Callable[[float], Row]]:
 
 SUITE = Suite(
     "Milliseconds a call, in float32. A `gradient` row is the value and its gradient for the first operand. A "
-    "`composite` activation is one that TensorFlow has no single op for.",
+    "`composite` activation is one that TensorFlow has no single op for; `optimized` is ours with the pass.",
     _cases(),
+    ratios=(VS_STOCK, VS_BETTER, Ratio("optimized vs better", VS_BETTER.rivals, "optimized")),
     groups=(
         "value eager 1K",
         "gradient eager 1K",

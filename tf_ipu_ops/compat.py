@@ -21,6 +21,7 @@ from tensorflow.python.saved_model import save_context
 pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")  # In 2.6 a function hides the module.
 
 TF_VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
+XLA_CLAMP_DROPS_NAN = TF_VERSION < (2, 22)  # It does in 2.6 and does not in 2.22.
 
 keras = tf.keras  # Keras 3; tf_keras under TF_USE_LEGACY_KERAS=1; Keras 2.6 on TensorFlow 2.6.
 KERAS_3 = hasattr(keras, "KerasTensor")
@@ -33,7 +34,7 @@ eager_context = context.context
 if TF_VERSION >= (2, 13):
     from tensorflow.python.eager.record import stop_recording as stop_recording
 else:
-    from tensorflow.python.eager.tape import stop_recording as stop_recording  # type: ignore[no-redef]
+    from tensorflow.python.eager.tape import stop_recording as stop_recording
 
 nothing_records: Callable[[], bool] = pywrap_tfe.TFE_Py_TapeSetIsEmpty
 

@@ -74,7 +74,15 @@ def _sigmoid_with_logits(op: Op, tensors: Sequence[tf.Tensor], *constant: bindin
     return y
 
 
+def _without_copy(op: Op, tensors: Sequence[tf.Tensor], *constant: binding.Positions) -> tf.Tensor:
+    """The identity needs no kernel."""
+    if not tensors[0].dtype.is_floating:
+        operands.check(op, [tensors[0].dtype], [None])
+    return tf.identity(tensors[0])
+
+
 _DENSE_CALLS: Mapping[Op, Callable[..., tf.Tensor]] = {
+    ops.FUNCTIONS["linear"]: _without_copy,
     ops.FUNCTIONS["pow"]: _checked_pow,
     ops.FUNCTIONS["sigmoid"]: _sigmoid_with_logits,
 }

@@ -53,6 +53,11 @@ def test_extrema_pass_nan_on_from_either_side(name, jit):
 
 
 @COMPILED
+def test_a_clamp_passes_nan_on(jit):
+    assert np.isnan(run(lambda a: apply("minimum", apply("maximum", a, 0), 6), [NAN] * 19, jit=jit)).all()
+
+
+@COMPILED
 def test_a_negated_comparison_holds_for_nan(jit):
     np.testing.assert_array_equal(run(lambda a: select(~(a < 0), const(1, "float32"), 0), [NAN, -1], jit=jit), [1, 0])
 

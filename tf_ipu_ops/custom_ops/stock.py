@@ -8,6 +8,7 @@ from typing import Callable, Sequence
 
 import tensorflow as tf
 
+from tf_ipu_ops import compat
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import Expr, Formula, walk
 from tf_ipu_ops.ir.primitives import TRANSCENDENTALS
@@ -133,6 +134,8 @@ def _extremum(node: Expr, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
 def _would_merge(node: Expr, operand: Expr) -> bool:
     if operand.dtype not in dtypes.FLOATS or tf.executing_eagerly():
         return False
+    if {node.op, operand.op} == {"minimum", "maximum"}:
+        return compat.XLA_CLAMP_DROPS_NAN
     if node.op == "mul" and _is_halving(operand):
         return False  # Exact in any order, and TFLite recognizes GELU only as 0.5 * x * erfc(...).
     if node.op == "add" and all(arg.op in ("mul", "div") for arg in node.args):

@@ -42,7 +42,8 @@ def _restore_user_op(data: Mapping[str, Any]) -> Op:
     inputs = [f"x{i}" for i in range(data["arity"])]
 
     def gradient(**known: Expr) -> list[Expr | None]:
-        named = {**known, **{i: known[name] for i, name in enumerate(inputs)}}
+        named: dict[Any, Expr] = {i: known[name] for i, name in enumerate(inputs)}
+        named.update(known)
         return [g and _evaluate(g["value"], [named[read] for read in g["reads"]]) for g in data["gradients"]]
 
     return ops.from_function(

@@ -13,7 +13,7 @@ from tf_ipu_ops.custom_ops import operands
 from tf_ipu_ops.ops import Op
 
 
-class OpLayer(compat.keras.layers.Layer):  # type: ignore[name-defined]
+class OpLayer(compat.keras.layers.Layer):
     """Applies `op`. The `constants` fix operands by name; the layer is called on the rest, in a list if several."""
 
     def __init__(self, op: Op, constants: Mapping[str, Any], **kwargs: Any) -> None:

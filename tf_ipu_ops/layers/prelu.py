@@ -9,7 +9,7 @@ from tf_ipu_ops.compat import keras
 
 
 @functions.register_with_keras
-class PReLU(keras.layers.Layer):  # type: ignore[name-defined]
+class PReLU(keras.layers.Layer):
     """x where x > 0, else alpha * x, with `alpha` learned. Its arguments and weights are those of Keras's PReLU.
 
     Args:

@@ -1,0 +1,73 @@
+"""The tables beside this file follow the registry of rules, and hold on other processors too."""
+
+from __future__ import annotations
+
+import re
+
+import pytest
+import tensorflow as tf
+
+from tests.grappler.harness import Optimized, assert_same, needs_the_pass, whole_numbers
+from tests.grappler.lowering import (
+    cases,
+    test_convolutions,
+    test_elementwise,
+    test_layout,
+    test_products,
+    test_random,
+    test_reductions,
+    test_shapes,
+    test_variables,
+)
+from tf_ipu_ops.custom_ops.cpu import codegen, jit, target
+from tf_ipu_ops.grappler import marks
+from tf_ipu_ops.grappler.lowering import RULES
+from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
+
+pytestmark = needs_the_pass
+TABLES = (test_convolutions, test_elementwise, test_layout, test_products, test_random, test_reductions, test_shapes)
+CASES = [case for table in TABLES for case in table.CASES]
+IDENTITIES = ("Identity", "StopGradient", "PreventGradient")
+
+
+def first_case(op):
+    return next(case for case in CASES if op in case.ops.split())
+
+
+SAMPLES = ("Conv2D", "DepthwiseConv2dNative", "Einsum", "LogSoftmax", "Max", "StatelessRandomUniformV2", "StridedSlice")
+one_case_of_each_loop = pytest.mark.parametrize("op", [*SAMPLES, "Transpose", "UnsortedSegmentSum"])
+
+
+def test_every_rule_has_a_case():
+    """Each stock formula and each of the package's ops has a test of its own; they share one rule."""
+    tested = {op for ops in (test_variables.OPS, "VariableShape", *(case.ops for case in CASES)) for op in ops.split()}
+    assert set(RULES) - tested - set(STOCK_OPS) == {marks.PACKAGE_OP, *IDENTITIES}
+
+
+@pytest.mark.parametrize("op", IDENTITIES)
+def test_an_identity_does_not_cut_a_kernel(op):
+    optimized, x = Optimized(lambda x: getattr(tf.raw_ops, op)(input=x * 2) + 1), whole_numbers((9,))
+    assert_same(optimized(x), x * 2 + 1)
+    assert [len(kernel.members) for kernel in optimized.report.kernels] == [2]
+
+
+@one_case_of_each_loop
+def test_is_right_with_avx2_only(op, monkeypatch):
+    if not target.host().is_x86:
+        pytest.skip("This processor cannot run AVX2.")
+    monkeypatch.setenv("TF_IPU_OPS_CPU", "haswell")
+    assert target.host().vector_bytes == 32
+    cases.check(first_case(op), "float32", known=False)
+
+
+@one_case_of_each_loop
+def test_compiles_for_aarch64(op, monkeypatch):
+    arm, generate, texts = target.NAMED["neoverse-n1"], codegen.generate, set()
+
+    def for_both(stage, partial, host):
+        texts.add(generate(stage, partial, arm).text)
+        return generate(stage, partial, host)
+
+    monkeypatch.setattr(codegen, "generate", for_both)
+    cases.check(first_case(op), "float32", known=True)
+    assert any(re.search(r"\bq\d+\b|\.4s", listing) for listing in [jit.assembly(text, arm) for text in texts])

@@ -1,0 +1,99 @@
+"""The random programs notice a fault in any step of the pass or of the back end."""
+
+from __future__ import annotations
+
+import pytest
+
+from tests.grappler import differential, random_graphs
+from tests.grappler.harness import needs_the_pass
+from tf_ipu_ops.custom_ops.cpu.codegen.function import Function
+from tf_ipu_ops.custom_ops.cpu.schedule import blocks, loop_fusion
+from tf_ipu_ops.grappler import emission, fusion, identities, inplace, patterns, pipeline
+from tf_ipu_ops.grappler.fusion import KernelNode
+
+pytestmark = needs_the_pass
+
+
+def loses_a_sign(graph):
+    for node in graph:
+        if node.op == "Neg" and "ReciprocalGrad" in node.name:
+            node.op = "Identity"
+
+
+def bypasses_a_negation(graph):
+    for node in graph:
+        node.inputs = [x.node.inputs[0] if x.node.op == "Neg" else x for x in node.inputs]
+
+
+def mixes_up_two_operands(graph):
+    for node in graph:
+        if isinstance(node, KernelNode) and len(node.inputs) > 1 and node.inputs[0].type[:2] == node.inputs[1].type[:2]:
+            node.inputs[:2] = node.inputs[1::-1]
+
+
+def overwrites_whatever_fits(graph):
+    for node in graph:
+        if isinstance(node, KernelNode):
+            for buffer, _ in node.kernel.inputs:
+                fit = [x for x, _ in node.kernel.outputs if (x.dtype, x.size) == (buffer.dtype, buffer.size)]
+                if fit and fit[0] in node.memory.first:
+                    node.overwrites[buffer] = fit[0]
+
+
+def forgets_what_the_fallback_does(graph):
+    for node in graph:
+        if isinstance(node, KernelNode):
+            node.attributes["original"].s = node.attributes["original"].s.replace(b"\x12\x03Sub", b"\x12\x03Mul")
+
+
+AFTER_A_PASS = {
+    patterns.rewrite_patterns: (loses_a_sign, "transcendental gradient"),
+    identities.bypass: (bypasses_a_negation, "unary"),
+    fusion.fuse: (mixes_up_two_operands, "binary"),
+    inplace.select_in_place: (overwrites_whatever_fits, "stock_only slice binary"),
+    emission.compile_kernels: (forgets_what_the_fallback_does, "binary"),
+}
+
+
+def assert_noticed(monkeypatch, favoured):
+    """Only to save time, the programs keep to the `favoured` kinds of step and to casts, which always apply."""
+    names = [f"_{name}" for name in (*favoured.split(), "cast")]
+    monkeypatch.setattr(random_graphs, "STEPS", [step for step in random_graphs.STEPS if step.__name__ in names])
+    with pytest.raises(AssertionError, match="def program"):
+        for seed in range(200):
+            differential.check(seed, 8)
+
+
+@pytest.mark.parametrize("step", pipeline.PASSES, ids=lambda step: step.__name__)
+def test_a_fault_in_each_pass(step, monkeypatch):
+    fault, favoured = AFTER_A_PASS[step]
+
+    def faulty(graph, options, report):
+        step(graph, options, report)
+        fault(graph)
+
+    monkeypatch.setattr(pipeline, "PASSES", [faulty if each is step else each for each in pipeline.PASSES])
+    assert_noticed(monkeypatch, favoured)
+
+
+def test_a_schedule_that_merges_loops_across_a_transpose(monkeypatch):
+    def same_count(writer, write, reader, read):
+        return writer.loops == reader.loops and all(hasattr(stage, "stores") for stage in (writer, reader))
+
+    monkeypatch.setattr(loop_fusion, "_passes_in_registers", same_count)
+    assert_noticed(monkeypatch, "binary transpose slice")
+
+
+def test_a_partial_sum_that_starts_from_one(monkeypatch):
+    monkeypatch.setattr(blocks, "identity", lambda primitive, dtype: 1)
+    assert_noticed(monkeypatch, "reduce")
+
+
+def test_a_mask_that_is_one_lane_short(monkeypatch):
+    first_lanes = Function.first_lanes
+
+    def short(function, count, lanes):
+        return first_lanes(function, count - 1 if isinstance(count, int) else count, lanes)
+
+    monkeypatch.setattr(Function, "first_lanes", short)
+    assert_noticed(monkeypatch, "binary transpose slice")

@@ -135,6 +135,7 @@ def test_ragged_tensors(exponent, mode):
         (lambda: ipu.pow(tf.constant([2]), 0.5), TypeError, "Pow .* int32, but received float 0.5"),
         (lambda: ipu.pow(tf.ones([2, 3]), tf.ones([2])), ValueError, r"Pow .* received \(2, 3\) and \(2,\)"),
         (lambda: ipu.pow(1.0), TypeError, r"pow\(x, y\): missing"),
+        (lambda: ipu.relu(1.0, 0.1, negative_slope=0.2), TypeError, r"relu\(x, .*multiple values"),
         (lambda: ipu.relu(1.0, slope=2), TypeError, "Relu .* received `slope`"),
         (lambda: ipu.relu(1.0, tf.constant(2.0)), TypeError, "Relu: `negative_slope` must be a Python number"),
     ],

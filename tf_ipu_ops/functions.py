@@ -89,8 +89,10 @@ _DENSE_CALLS: Mapping[Op, Callable[..., tf.Tensor]] = {
 
 
 def _bind_and_call(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if op.arity <= len(args) <= op.arity + len(op.parameters):
-        return call(op.bind(**dict(zip(op.parameters, args[op.arity :])), **kwargs), args[: op.arity])
+    if len(args) == op.arity:  # These two cases save binding the signature, which costs as much as a small op.
+        return call(op.bind(**kwargs), args)
+    if not kwargs and op.arity < len(args) <= op.arity + len(op.parameters):
+        return call(op.bind(**dict(zip(op.parameters, args[op.arity :]))), args[: op.arity])
     try:
         arguments = dict(op.signature.bind(*args, **kwargs).arguments)
     except TypeError as error:

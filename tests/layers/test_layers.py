@@ -162,6 +162,11 @@ def test_a_model_saved_by_version_0_1_still_opens():
     np.testing.assert_allclose(value_and_gradient(model), np.loadtxt(folder / "version_0_1.txt"), rtol=1e-4, atol=1e-6)
 
 
+def test_predict_does_not_swallow_nan():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, ipu.relu)])
+    assert np.isnan(model.predict(np.array([[np.nan]]), verbose=0))
+
+
 class Subclassed(keras.Model):
     def __init__(self):
         super().__init__()

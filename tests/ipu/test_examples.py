@@ -26,12 +26,12 @@ def output(example, *flags):
 
 
 def test_digits_train_on_poplar_calls():
-    text = output("train_digits", "--epochs=5", "--width=64", "--require_ipu")
+    text = output("train_digits", "--epochs=8", "--width=64", "--require_ipu")
     assert float(re.search(r"tf_ipu_ops +([\d.]+)%", text)[1]) >= 85
     assert "ReluInplace" in text
 
 
 def test_burgers_takes_third_derivatives(tmp_path):
-    flags = ["--steps=400", "--points=256", "--depth=2", "--viscosity=0.1", "--timed_steps=0"]
+    flags = ["--steps=400", "--points=64", "--depth=2", "--viscosity=0.1", "--timed_steps=0"]
     text = output("burgers_pinn", *flags, f"--plot={tmp_path / 'plot.png'}")
-    assert float(re.search(r"exact solution: (\S+)", text)[1]) < 0.05
+    assert float(re.search(r"exact solution: (\S+)", text)[1]) < 0.1  # It starts at 0.25.

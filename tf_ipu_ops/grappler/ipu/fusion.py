@@ -24,6 +24,7 @@ _POPNN = "Graphcore's compiler calls popnn's assembly for it"
 _GUARDED = "its formula needs comparisons, which would keep the codelet from being vectorized"
 _LEFT_ALONE = {
     **dict.fromkeys(("Maximum", "Minimum", "ClipByValue", "Relu6", "Sign", "Rint", "Round"), _GUARDED),
+    **dict.fromkeys(("Mod", "FloorMod", "TruncateMod"), "a codelet with a remainder does not compile for vectors"),
     **dict.fromkeys(("SqrtGrad", "RsqrtGrad", "ReciprocalGrad"), _GUARDED),
     **dict.fromkeys(("Relu", "ReluGrad", "Sigmoid", "SigmoidGrad", "TanhGrad"), _POPNN),
     "Cast": "a codelet with a cast is not vectorized",

@@ -63,6 +63,8 @@ def _extend(mode):
     def make_function(model, force=False):
         if not getattr(model.distribute_strategy, "_enable_keras_extensions", False):
             return stock(model, force)
+        if getattr(model, f"{mode}_function") and not force:
+            return getattr(model, f"{mode}_function")
         step = getattr(model, f"{mode}_step")
 
         @tf.function(jit_compile=True)
@@ -79,6 +81,7 @@ def _extend(mode):
             results = [model.distribute_strategy.run(loop, args=(1, batch)) for batch in batches]
             return tf.concat(results, 0) if mode == "predict" else results[-1]
 
+        setattr(model, f"{mode}_function", run)
         return run
 
     setattr(keras.Model, f"make_{mode}_function", make_function)

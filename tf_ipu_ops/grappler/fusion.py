@@ -15,7 +15,7 @@ from tf_ipu_ops.grappler.graph import Graph, Node, Output
 from tf_ipu_ops.grappler.inference import Analysis
 from tf_ipu_ops.grappler.lowering import Declined, Lowering
 from tf_ipu_ops.grappler.marks import MarkedNode
-from tf_ipu_ops.grappler.options import Options
+from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
 from tf_ipu_ops.grappler.report import Refusal, Report
 from tf_ipu_ops.ir.kernel import Buffer, Contraction, Kernel
 from tf_ipu_ops.ir.views import View
@@ -49,7 +49,9 @@ def fuse(graph: Graph, options: Options, report: Report) -> None:
     analysis = inference.analyze(graph)
     when = branches.find_branches(graph)
     regions.hoist_constants_controls(graph, analysis)
-    if options.fuse:
+    if options is PACKAGE_OPS_ONLY:
+        analysis.stages = {node: stages for node, stages in analysis.stages.items() if isinstance(node, MarkedNode)}
+    if options.fuse or options is PACKAGE_OPS_ONLY:
         found = regions.find_regions(graph, analysis, when)
     else:
         found = [[node] for node in analysis.stages if isinstance(node, MarkedNode) and not node.is_pattern]

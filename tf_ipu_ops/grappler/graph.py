@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
@@ -12,6 +13,9 @@ from tf_ipu_ops.ir import convex, dtypes, sizes
 from tf_ipu_ops.ir.sizes import Dim
 
 CONTROL_FLOW = frozenset({"Switch", "_SwitchN", "Merge", "Enter", "Exit", "NextIteration", "LoopCond"})
+
+
+_SMALL_CONSTANT_BYTES = 1 << 13
 
 
 class TensorType(NamedTuple):
@@ -118,7 +122,17 @@ def attribute_value(value: Any) -> attr_value_pb2.AttrValue:
 def constant_node(name: str, device: str, value: TensorType) -> Node:
     dtype = tf.as_dtype(value.dtype)
     tensor = attr_value_pb2.AttrValue(tensor=tf.make_tensor_proto(value.known.astype(dtype.as_numpy_dtype), dtype))
-    return Node(name, "Const", device, {"dtype": attribute_value(dtype), "value": tensor}, types=[value])
+    return Node(
+        name, "Const", device, {"dtype": attribute_value(dtype), "value": tensor}, types=[value], inferred=[None]
+    )
+
+
+def small_constant(node: Node) -> Any:
+    """The value of a `Const` node as a NumPy array, or None if it is large or not numeric."""
+    (expected,), value = node.types, node.attributes["value"]
+    if expected.known is None and expected.dtype in dtypes.ALL and value.HasField("tensor"):
+        return tf.make_ndarray(value.tensor) if expected.bytes <= _SMALL_CONSTANT_BYTES else None
+    return expected.known
 
 
 class Graph:
@@ -132,6 +146,7 @@ class Graph:
         self.functions: dict[str, function_pb2.FunctionDef] = {f.signature.name: f for f in definition.library.function}
         self.nodes = [Node(n.name, n.op, n.device, n.attr, source=n) for n in definition.node]
         self.names = {node.name for node in self.nodes}
+        self._suffixes: collections.Counter[str] = collections.Counter()
         by_name = {node.name: node for node in self.nodes}
         for node, source in zip(self.nodes, definition.node):
             for name in source.input:
@@ -142,10 +157,10 @@ class Graph:
                     node.inputs.append(Output(by_name[name], int(index or 0)))
 
     def unique_name(self, stem: str) -> str:
-        name, count = stem, 0
+        name = stem
         while name in self.names:
-            count += 1
-            name = f"{stem}_{count}"
+            self._suffixes[stem] += 1
+            name = f"{stem}_{self._suffixes[stem]}"
         self.names.add(name)
         return name
 
@@ -175,7 +190,7 @@ class Graph:
 
     def substitute(self, nodes: Mapping[Node, Node], outputs: Mapping[Output, Output] | None = None) -> None:
         """Puts each of `nodes`' values in place of its keys. An output keeps its index unless `outputs` has it."""
-        if not nodes:
+        if not nodes and not outputs:
             return
 
         def moved(x: Output) -> Output:

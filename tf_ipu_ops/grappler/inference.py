@@ -10,21 +10,19 @@ import dataclasses
 from typing import Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from tf_ipu_ops.custom_ops.cpu.schedule.blocks import cycles
-from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType, carried
+from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType, carried, small_constant
 from tf_ipu_ops.grappler.lowering import RULES, Declined, Lowering
 from tf_ipu_ops.grappler.lowering.context import Unequal
 from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
-from tf_ipu_ops.ir import dtypes, sizes
+from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.formula import FormulaError
 from tf_ipu_ops.ir.kernel import Stage
 from tf_ipu_ops.ir.sizes import Dim
 from tf_ipu_ops.ir.views import View
 
 PASSES_ON = ("Enter", "Exit", "Switch", "Merge", "Identity")
-_CONSTANT_BYTES = 1 << 13
 
 
 @dataclasses.dataclass
@@ -68,11 +66,9 @@ class _Inference:
             self._pass_on(node)
 
     def _read_constant(self, node: Node) -> None:
-        (expected,) = node.types
-        value = node.attributes["value"]
-        if expected.dtype in dtypes.ALL and value.HasField("tensor") and expected.bytes <= _CONSTANT_BYTES:
-            array = tf.make_ndarray(value.tensor)
-            node.types = [TensorType(expected.dtype, array.shape, array)]
+        array = small_constant(node)
+        if array is not None:
+            node.types = [TensorType(node.types[0].dtype, array.shape, array)]
             self.analysis.constants.add(node)
 
     def _lower(self, node: Node) -> None:

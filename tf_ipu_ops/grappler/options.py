@@ -44,7 +44,7 @@ class Options:
 
 
 PACKAGE_OPS_ONLY = Options(fuse=False, inplace=False, patterns=frozenset())
-"""What a function gets if the pass is off: the package's ops run as custom ops, and stock ops are left alone."""
+"""What a function gets if the pass is off: the package's ops fuse with each other, and stock ops are left alone."""
 
 
 def _patterns(caller: str, given: Mapping[str, bool] | Iterable[str] | None) -> frozenset[str]:

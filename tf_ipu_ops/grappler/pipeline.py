@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from tf_ipu_ops.grappler import emission, fusion, identities, inplace, marks, patterns
+from tf_ipu_ops.grappler import emission, fusion, identities, inplace, marks, patterns, unrolling
 from tf_ipu_ops.grappler.graph import Graph
 from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.report import Report
@@ -12,6 +12,7 @@ from tf_ipu_ops.grappler.report import Report
 PASSES = (
     patterns.rewrite_patterns,  # Before fusion, which hides the nodes that patterns match.
     identities.bypass,
+    unrolling.unroll_loops,
     fusion.fuse,
     inplace.select_in_place,  # After all rewriting: it depends on who reads each tensor.
     emission.compile_kernels,

@@ -89,10 +89,17 @@ class Builder:
 
     def write(self, out: View, x: View) -> None:
         """Copies `x` into `out`, which is a part of a new buffer."""
+        if out.size != out.buffer.size and out.shape == x.shape:
+            self._made["part", out.squeezed()] = x
         if _is_literal(x):
             self._store(out, _literal(x), [])
         else:
             self._store(out, placeholder(0, x.dtype), [x.broadcast(out.shape)])
+
+    def original(self, x: View) -> View:
+        """`x`, or the tensor that was copied there if `x` is exactly one part of a concatenation."""
+        source = self._made.get(("part", x.squeezed()))
+        return x if source is None else self.reshape(source, x.shape)
 
     def copy(self, x: View) -> View:
         out = View.new(x.dtype, x.shape)

@@ -61,6 +61,9 @@ class View(NamedTuple):
         index = numbers[0] + sum(i * stride for i, stride in zip(np.indices(numbers[1 : self.rank + 1]), self.strides))
         return flat[np.reshape(index, -1)].reshape(self.shape)
 
+    def squeezed(self) -> View:
+        return self.transpose([axis for axis, size in enumerate(self.shape) if size != 1])
+
     def transpose(self, order: Sequence[int]) -> View:
         return self._replace(shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order))
 

@@ -103,7 +103,8 @@ class Lowering(Builder):
         first = len(self.kernel.stages)
         results = RULES[node.op](self, node, *operands)
         require(all(0 not in stage.loops for stage in self.kernel.stages[first:]), "an operand is empty")
-        return [results] if isinstance(results, View) else results
+        results = [results] if isinstance(results, View) else results
+        return [x if x.buffer.known is not None else self.original(x) for x in results]
 
     def receive(self, expected: TensorType, is_constant: bool) -> View:
         """A tensor from outside the kernel."""

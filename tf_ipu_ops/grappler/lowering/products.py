@@ -49,8 +49,10 @@ def _product(b: Lowering, equation: str, x: View, y: View) -> View:
     leading = {
         next((i for i in a if i in summed or i not in other), None) for a, other in ((left, right), (right, left))
     }
-    if leading <= set(summed) and 1 not in own:
+    if leading <= set(summed):
         require_gain(x.dtype, depth, own[0] * own[1], is_weight_gradient=True)
+    elif 1 in own:  # Dot products, which read each element once.
+        require_gain(x.dtype, 1, 1, is_weight_gradient=False)
     else:
         columns_are_left = next((i for i in reversed(kept) if i in left or i in right), None) not in right
         columns, rows = own if columns_are_left else own[::-1]

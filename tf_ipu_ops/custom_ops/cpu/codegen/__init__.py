@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Hashable, NamedTuple, Sequence
 
 from tf_ipu_ops.custom_ops.cpu.codegen import contraction, maps, segment_sum, transpose
 from tf_ipu_ops.custom_ops.cpu.codegen.function import Function
 from tf_ipu_ops.custom_ops.cpu.target import Target
-from tf_ipu_ops.ir.kernel import Contraction, Map, SegmentSum, Stage
+from tf_ipu_ops.ir.formula import Expr
+from tf_ipu_ops.ir.kernel import POSITIONS, Contraction, Map, SegmentSum, Stage
 from tf_ipu_ops.ir.sizes import Dim
 
 
@@ -16,11 +17,33 @@ class Code(NamedTuple):
     parameters: list[Dim]
 
 
+_MOST_REMEMBERED = 2048
+_generated: dict[Hashable, tuple[Code, Sequence[Expr]]] = {}
+"""Each entry holds on to its expressions, so that no other can take their identities."""
+
+
 def generate(stage: Stage, partial: tuple[bool, ...], target: Target) -> Code:
     """Code for one block of `stage`, whose first loop counts `function.ROWS`.
 
     The writes marked in `partial` add to what is already in memory.
     """
+    key = (target, partial, *_outline(stage))
+    if key not in _generated:
+        if len(_generated) >= _MOST_REMEMBERED:
+            _generated.clear()
+        _generated[key] = _generate(stage, partial, target), stage.values if isinstance(stage, Map) else ()
+    return _generated[key][0]
+
+
+def _outline(stage: Stage) -> tuple[Hashable, ...]:
+    """All that the code depends on. Expressions are interned, so their identities stand for them."""
+    accesses = tuple((a.buffer.dtype, a.buffer is POSITIONS, a.strides) for a in stage.accesses)
+    formulas = tuple(tuple(map(id, store.values)) for store in stage.stores) if isinstance(stage, Map) else ()
+    extents = (stage.count, stage.width) if isinstance(stage, SegmentSum) else ()
+    return type(stage), stage.loops, accesses, stage.reductions, formulas, extents
+
+
+def _generate(stage: Stage, partial: tuple[bool, ...], target: Target) -> Code:
     function = Function(stage, target)
     if isinstance(stage, Contraction):
         contraction.generate(function, stage, partial[0])

@@ -6,7 +6,7 @@ passes through all of them while it is in cache. Threads meet only between phase
 
 from __future__ import annotations
 
-from tf_ipu_ops.custom_ops.cpu.schedule import blocks, loop_fusion, phases, recompute
+from tf_ipu_ops.custom_ops.cpu.schedule import blocks, loop_fusion, phases, recompute, shared_sums
 from tf_ipu_ops.ir.kernel import Kernel, live_stages
 
 
@@ -14,5 +14,6 @@ def schedule(kernel: Kernel, threads: int) -> list[blocks.BlockedPhase]:
     stages = live_stages(kernel.stages, kernel.results)
     found = phases.form_phases(stages, threads, trains=bool(kernel.assigned))
     found = recompute.recompute_cheap_values(found, stages, kernel)
-    found = loop_fusion.fuse_loops(phases.in_order(found, kernel), kernel)
+    found = shared_sums.share_accumulators(phases.in_order(found, kernel), kernel)
+    found = loop_fusion.fuse_loops(found, kernel)
     return blocks.cut_into_blocks(found, kernel)

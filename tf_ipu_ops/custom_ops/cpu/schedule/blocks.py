@@ -78,44 +78,44 @@ def _blocked(phase: Phase, scratch: set[Buffer]) -> BlockedPhase:
             break
     stages = [rows.split(stage, grid) for stage in phase.stages]
     row_bytes = max(1, widest // count)
-    block = max(
-        1, (_CACHED_BYTES if scratch or any(any(s.reductions) for s in stages) else _STREAMED_BYTES) // row_bytes
-    )
+    is_reread = scratch or any(any(stage.reductions) for stage in stages)
+    block = max(1, (_CACHED_BYTES if is_reread else _STREAMED_BYTES) // row_bytes)
     granule = max(1, 256 // row_bytes)
-    for stage in stages:
-        if isinstance(stage, Contraction):
-            inner = stage.loops[len(grid) : stage.divisible]
-            height = sizes.estimate(sizes.product(inner))
-            block = max(block, _PRODUCT_ROWS // height)
-            granule = max(granule, 8 // height)
+    products = [stage for stage in stages if isinstance(stage, Contraction)]
+    if products:
+        heaviest = max(products, key=lambda stage: sizes.estimate(cycles(stage)))
+        height = sizes.estimate(sizes.product(heaviest.loops[len(grid) : heaviest.divisible]))
+        if heaviest.reads[1].strides[len(grid) - 1] == 0 or heaviest.writes[0].strides[len(grid) - 1] == 0:
+            block, granule = max(block, _PRODUCT_ROWS // height), max(granule, 8 // height)
     steps = [Step(stage, (False,) * len(stage.writes)) for stage in stages]
     return BlockedPhase(grid, steps, work, -(-block // granule) * granule, granule, scratch)
 
 
 def _add_partial_results(phase: BlockedPhase, chunks: Size) -> list[Map]:
     """Redirects reductions over the grid to one buffer for each chunk, and returns the stages that combine those."""
-    combines, partial_bytes = [], 0
+    partials: dict[Buffer, Buffer] = {}
+    combines = []
     for i, (stage, _) in enumerate(phase.steps):
-        writes = list(stage.writes)
-        partial = tuple(0 in write.strides[: len(phase.grid)] for write in writes)
-        for j, (write, primitive) in enumerate(zip(stage.writes, stage.reductions)):
-            if not partial[j]:
+        partial = tuple(0 in write.strides[: len(phase.grid)] for write in stage.writes)
+        for (total, _, _), primitive, crosses in zip(stage.writes, stage.reductions, partial):
+            if not crosses or total in partials:
                 continue
             assert primitive is not None
-            total, dtype = write.buffer, write.buffer.dtype
             # Chunks lie a cache line apart, so that no two threads write to one.
-            pitch = total.size + 64 // dtypes.ITEMSIZE[dtype]
-            parts = Buffer(dtype, pitch * chunks)
-            writes[j] = write._replace(buffer=parts)
-            start = Store((const(identity(primitive, dtype), dtype),))
+            pitch = total.size + 64 // dtypes.ITEMSIZE[total.dtype]
+            parts = partials[total] = Buffer(total.dtype, pitch * chunks)
+            start = Store((const(identity(primitive, total.dtype), total.dtype),))
             fill = Map((total.size,), (), (Access(parts, 0, (1,)),), 1, stage.origin, (start,))
             phase.prologue.append(Step(fill.simplified(), (False,)))
-            reads, store = (Access(parts, 0, (1, pitch)),), Store((placeholder(0, dtype),), primitive)
+            reads, store = (Access(parts, 0, (1, pitch)),), Store((placeholder(0, total.dtype),), primitive)
             combine = Map((total.size, chunks), reads, (Access(total, 0, (1, 0)),), 1, stage.origin, (store,))
             combines.append(combine.simplified())
-            partial_bytes += sizes.estimate(total.bytes)
-        phase.steps[i] = Step(dataclasses.replace(stage, writes=tuple(writes)), partial)
-    if combines:
+        if any(partial):
+            writes = tuple(write._replace(buffer=partials.get(write.buffer, write.buffer)) for write in stage.writes)
+            phase.steps[i] = Step(dataclasses.replace(stage, writes=writes), partial)
+    if partials:
+        # Each chunk costs a pass over the partial results, so there are only as many as the work dwarfs.
+        partial_bytes = sum(sizes.estimate(total.bytes) for total in partials)
         phase.chunks = chunks
         phase.chunks_per_thread = max(1, min(_CHUNKS_PER_THREAD, _STREAMED_BYTES * 2 // partial_bytes))
     return combines

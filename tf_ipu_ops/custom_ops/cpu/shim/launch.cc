@@ -12,7 +12,7 @@ using StepFunction = void (*)(char* const* operands, const int64_t* parameters, 
 constexpr int64_t kLine = 64;
 constexpr int64_t kChunkCycles = 12'000;   // The least work that is worth handing to another thread.
 constexpr int64_t kWakeCycles = 100'000;   // The least work in a kernel that is worth waking one for.
-constexpr int64_t kScratchBytes = 1 << 20;  // A block is cut to fit this, down to a single row.
+constexpr int64_t kScratchBytes = 4 << 20;  // A block is cut to fit this, down to a single row.
 constexpr int64_t kKeptScratchBytes = 16 << 20;
 
 int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }

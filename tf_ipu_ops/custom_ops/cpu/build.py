@@ -17,8 +17,9 @@ from tf_ipu_ops.custom_ops import cache
 SOURCES = Path(__file__).with_name("shim")
 PREBUILT = Path(__file__).with_name("prebuilt")
 
-# NDEBUG must match TensorFlow's release build: some of its classes change layout with it.
-_FLAGS = ("-O2", "-DNDEBUG", "-fPIC", "-pthread", "-fvisibility-inlines-hidden", "-w")
+# TensorFlow's headers must lay its classes out as its release build did, even if CXXFLAGS adds a sanitizer.
+_RELEASE_LAYOUT = ("-DNDEBUG", "-DNDEBUG_SANITIZER", "-U__SANITIZE_ADDRESS__")
+_FLAGS = ("-O2", "-fPIC", "-pthread", "-fvisibility-inlines-hidden", "-w", *_RELEASE_LAYOUT)
 _TENSORFLOW_LIBRARIES = ("libtensorflow_framework.so.2", "libtensorflow_cc.so.2")
 
 

@@ -72,6 +72,15 @@ def test_keras_file(tmp_path):
     assert fused_layers(grappler.explain(tmp_path / "small.keras")) >= {"hidden", "head"}
 
 
+def test_keras_file_with_a_layer_that_this_process_lacks(tmp_path):
+    class Private(keras.layers.Dense):
+        pass
+
+    keras.Sequential([keras.Input((4,)), Private(3)]).save(tmp_path / "private.keras")
+    with pytest.raises(ValueError, match=r"(?s)Could not locate class 'Private'.*model\.export"):
+        grappler.explain(tmp_path / "private.keras")
+
+
 def test_export(tmp_path):
     small_model().export(str(tmp_path), verbose=False)
     loaded = tf.saved_model.load(str(tmp_path))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import textwrap
 from pathlib import Path
 from typing import Any, Callable, NamedTuple, Sequence
 
@@ -72,7 +73,15 @@ def _stored_call(path: Path, args: Sequence[Any]) -> Call:
         return _export_call(path.resolve().name, tf.saved_model.load(str(path)), args)
     if path.is_dir() or path.suffix not in (".keras", ".h5"):
         raise ValueError(f"explain needs a .keras or .h5 file, or a folder with a saved_model.pb. Received: {path}")
-    return _model_call(compat.keras.models.load_model(path, compile=len(args) > 1), args)
+    try:
+        model = compat.keras.models.load_model(path, compile=len(args) > 1)
+    except (TypeError, ValueError) as error:
+        cause = textwrap.shorten(str(error).rpartition("Exception encountered:")[2], 200)
+        raise ValueError(
+            f"Keras cannot load {path}: {cause}\nIf the model has layers of your own, load it yourself and pass it to "
+            "explain, or explain the folder that `model.export` writes."
+        ) from error
+    return _model_call(model, args)
 
 
 def _model_call(model: Any, args: Sequence[Any]) -> Call:

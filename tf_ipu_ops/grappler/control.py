@@ -17,11 +17,12 @@ from tf_ipu_ops import compat
 from tf_ipu_ops.custom_ops import binding
 from tf_ipu_ops.grappler import hook, pipeline
 from tf_ipu_ops.grappler.graph import Graph
-from tf_ipu_ops.grappler.hook import Verdict
 from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
 from tf_ipu_ops.grappler.report import Report
 
 _OPTIONS_ATTRIBUTE = "_ipu_options"
+_REHEARSAL_ATTRIBUTE = "_ipu_rehearsal"
+"""The shim cancels a function that has it, once the pass has seen that function."""
 _PROCESS = uuid.uuid4().hex
 """Marks travel with exports. Those of another process mean nothing here."""
 
@@ -83,11 +84,13 @@ def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | N
     function = _marked_function("explain", fn, options, ticket)
     if not _start():
         return Report(function.python_function.__name__)
+    eagerly = tf.config.functions_run_eagerly()
     try:
-        function(*args)
-    except tf.errors.CancelledError:
-        if ticket not in _explained:
-            raise
+        tf.config.run_functions_eagerly(False)
+        with contextlib.suppress(tf.errors.CancelledError):
+            function(*args)
+    finally:
+        tf.config.run_functions_eagerly(eagerly)
     return _explained.pop(ticket, None) or Report(function.python_function.__name__)
 
 
@@ -123,6 +126,8 @@ def mark_trace(options: Options | None, ticket: str = "") -> None:
     fields = options and {**vars(options), "patterns": sorted(options.patterns)}
     mark = tf.no_op("ipu_options")
     compat.set_string_attribute(mark, _OPTIONS_ATTRIBUTE, json.dumps([_PROCESS, ticket, fields]))
+    if ticket:
+        compat.set_string_attribute(mark, _REHEARSAL_ATTRIBUTE, ticket)
     graph.control_outputs.append(mark)
 
 
@@ -130,7 +135,7 @@ def _start() -> bool:
     return hook.start(_handle)
 
 
-def _handle(graph: Graph, function: str) -> tuple[Verdict, graph_pb2.GraphDef | None]:
+def _handle(graph: Graph, function: str) -> graph_pb2.GraphDef | None:
     """The options of the outermost mark hold."""
     nodes = sorted((node for node in graph if _OPTIONS_ATTRIBUTE in node.attributes), key=lambda n: n.name.count("/"))
     marks = [
@@ -139,15 +144,13 @@ def _handle(graph: Graph, function: str) -> tuple[Verdict, graph_pb2.GraphDef | 
     ticket = next((ticket for ticket, _ in marks if ticket), None)
     chosen = [Options.parse("optimize", fields) for _, fields in marks if fields]
     options = chosen[0] if chosen else _everywhere or (Options() if ticket else PACKAGE_OPS_ONLY)
-    if ticket:
-        _explained[ticket] = Report(function)  # Should the pass fail, the function must still not run.
-        with hook.warning_on_failure():
-            _explained[ticket] = pipeline.run(graph, options, function)
-        return Verdict.DO_NOT_RUN, None
     report = pipeline.run(graph, options, function)
+    if ticket:
+        _explained[ticket] = report
+        return None
     if options is not PACKAGE_OPS_ONLY:
         remember(report)
-    return (Verdict.KEEP, None) if report.graph_def is graph.definition else (Verdict.REPLACE, report.graph_def)
+    return None if report.graph_def is graph.definition else report.graph_def
 
 
 binding.before_first_mark.append(_start)  # type: ignore[arg-type]

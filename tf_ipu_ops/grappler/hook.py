@@ -6,10 +6,10 @@ import array
 import atexit
 import contextlib
 import ctypes
-import enum
 import functools
 import gc
 import itertools
+import logging
 import os
 import threading
 import traceback
@@ -21,21 +21,18 @@ from tensorflow.core.framework import graph_pb2
 
 from tf_ipu_ops.custom_ops.cpu import runtime
 from tf_ipu_ops.grappler.graph import Graph, TensorType
-from tf_ipu_ops.ir import sizes
+from tf_ipu_ops.ir import locks, sizes
 
 
 class PassFailedWarning(UserWarning):
     """The pass met a fault of its own. The function runs as it would without it."""
 
 
-class Verdict(enum.IntEnum):
-    KEEP, REPLACE, DO_NOT_RUN = range(3)
+Handler = Callable[[Graph, str], "graph_pb2.GraphDef | None"]
+"""Given a graph and the name of its function, what is to run in its place, if anything."""
 
-
-Handler = Callable[[Graph, str], "tuple[Verdict, graph_pb2.GraphDef | None]"]
-"""Decides on a graph, given the name of its function."""
-
-_starting = threading.Lock()
+_starting = locks.fork_safe()
+_busy = locks.fork_safe()
 
 
 def start(handler: Handler) -> bool:
@@ -52,31 +49,60 @@ def _start(handler: Handler) -> bool:
         message = "tf_ipu_ops leaves graphs alone, as its kernels cannot be stored. Unset TF_GRAPH_CACHING to use them."
         warnings.warn(message, runtime.SlowPathWarning, stacklevel=2)
         return False
+    atexit.register(_close)
+    os.register_at_fork(after_in_child=lambda: _open(handler))
+    _open(handler)
+    return True
+
+
+def _open(handler: Handler) -> None:
     native = runtime.native()
     native.ipu_hook_open()
-    atexit.register(native.ipu_hook_close)
-    threading.Thread(target=_serve, args=(handler,), name="tf_ipu_ops pass", daemon=True).start()
-    return True
+    threading.Thread(target=_serve, args=(native, handler), name="tf_ipu_ops pass", daemon=True).start()
+    threading.Thread(target=_pulse, args=(native,), name="tf_ipu_ops pulse", daemon=True).start()
+
+
+def _close() -> None:
+    runtime.native().ipu_hook_close()
+    with _busy:  # LLVM must have finished before the process destroys its globals.
+        pass
 
 
 def want_every_function(wanted: bool) -> None:
     runtime.native().ipu_hook_everywhere(ctypes.c_int64(wanted))
 
 
-def _serve(handler: Handler) -> None:
-    native = runtime.native()
-    buffers = (ctypes.c_int64 * 4)()
+def _pulse(native: ctypes.CDLL) -> None:
+    """Tells a slow pass from one that is stuck, because a thread holds the GIL and waits for the function."""
+    while native.ipu_hook_pulse():
+        pass
+
+
+def _serve(native: ctypes.CDLL, handler: Handler) -> None:
     while native.ipu_hook_wait():
-        if not native.ipu_hook_accept(buffers):
-            continue
-        verdict, answer = Verdict.KEEP, b""
-        with warning_on_failure(), _no_collection():
-            message, facts = ctypes.string_at(buffers[0], buffers[1]), ctypes.string_at(buffers[2], buffers[3])
-            if not facts:
-                raise RuntimeError(f"TensorFlow rejected the rewritten graph: {message.decode(errors='replace')}")
-            decision, rewritten = handler(*_read(message, array.array("q", facts)))
-            verdict, answer = decision, rewritten.SerializeToString() if rewritten else b""
-        native.ipu_hook_answer(ctypes.c_int64(verdict), answer, ctypes.c_int64(len(answer)))
+        with _busy:
+            # A finalizer that ran on this thread could wait for a lock that the requesting thread holds.
+            collecting = gc.isenabled()
+            gc.disable()
+            _answer(native, handler)
+            if native.ipu_hook_abandoned():
+                _warn("A function runs without the tf_ipu_ops pass, as Python was blocked.", runtime.SlowPathWarning)
+            if collecting:
+                gc.enable()
+
+
+def _answer(native: ctypes.CDLL, handler: Handler) -> None:
+    buffers = (ctypes.c_int64 * 4)()
+    if not native.ipu_hook_accept(buffers):
+        return
+    answer = b""
+    with warning_on_failure():
+        message, facts = ctypes.string_at(buffers[0], buffers[1]), ctypes.string_at(buffers[2], buffers[3])
+        if not facts:
+            raise RuntimeError(f"TensorFlow rejected the rewritten graph: {message.decode(errors='replace')}")
+        rewritten = handler(*_read(message, array.array("q", facts)))
+        answer = rewritten.SerializeToString() if rewritten else b""
+    native.ipu_hook_answer(answer, ctypes.c_int64(len(answer)))
 
 
 @contextlib.contextmanager
@@ -85,20 +111,14 @@ def warning_on_failure() -> Iterator[None]:
         yield
     except Exception:
         text = f"The tf_ipu_ops pass failed, so this function runs without it.\n{traceback.format_exc()}"
-        with contextlib.suppress(PassFailedWarning):  # A filter can make it an error, which nobody could catch here.
-            warnings.warn(text, PassFailedWarning, stacklevel=1)
+        _warn(text, PassFailedWarning)
 
 
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """A finalizer that ran on this thread could wait for a lock that the requesting thread holds."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def _warn(text: str, category: type[Warning]) -> None:
     try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+        warnings.warn(text, category, stacklevel=2)
+    except Exception:  # A filter can make it an error, which nobody could catch on the pass's thread.
+        logging.getLogger(__name__).error(text)
 
 
 def _read(message: bytes, facts: Sequence[int]) -> tuple[Graph, str]:

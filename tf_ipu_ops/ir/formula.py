@@ -7,20 +7,19 @@ comparison like the other operators: test identity with `is`, and keep expressio
 from __future__ import annotations
 
 import numbers
-import threading
 import weakref
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable, Mapping, Sequence, Union
 
 import numpy as np
 
-from tf_ipu_ops.ir import dtypes
+from tf_ipu_ops.ir import dtypes, locks
 from tf_ipu_ops.ir.primitives import PRIMITIVES
 
 Operand = Union["Expr", float, int, bool]
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interning = locks.fork_safe()
 
 
 class FormulaError(TypeError):

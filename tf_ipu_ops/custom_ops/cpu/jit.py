@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-import threading
 from collections.abc import Sequence
 from types import ModuleType
 
 from tf_ipu_ops.custom_ops import cache
 from tf_ipu_ops.custom_ops.cpu.target import Target, host
+from tf_ipu_ops.ir import locks
 
 
 @dataclasses.dataclass
@@ -21,7 +21,7 @@ class Counters:
 
 
 counters = Counters()
-_lock = threading.RLock()
+_lock = locks.fork_safe()
 _addresses: dict[str, int] = {}
 
 

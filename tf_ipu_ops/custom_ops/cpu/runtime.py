@@ -6,16 +6,16 @@ import ctypes
 import functools
 import importlib.util
 import os
-import threading
 import warnings
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_ipu_ops.custom_ops.cpu import build, target
+from tf_ipu_ops.ir import locks
 
 _OLDEST_TENSORFLOW = (2, 16)
-_loading = threading.Lock()
+_loading = locks.fork_safe()
 
 
 class SlowPathWarning(UserWarning):

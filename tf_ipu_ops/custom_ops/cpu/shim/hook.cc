@@ -1,13 +1,15 @@
 // Hands each function's graph to the pass, once it is inlined and placed and before Grappler sees it.
 //
 // The pass is Python. Calling it from here deadlocks when another thread holds the GIL and waits for
-// this one, so requests go through a queue that one Python thread serves, and they can time out.
+// this one, so requests go through a queue that one Python thread serves, and are abandoned if it stalls.
 #include <dlfcn.h>
 #include <pthread.h>
 
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <thread>
+#include <utility>
 
 #include "absl/strings/match.h"
 #include "tensorflow/core/common_runtime/graph_constructor.h"
@@ -24,16 +26,14 @@ using namespace tensorflow;
 
 constexpr size_t kLargeConstantBytes = 1 << 14;
 constexpr int kSmallFunctionNodes = 32;
-constexpr auto kPickUpLimit = std::chrono::seconds(5);
-
-enum Verdict : int64_t { kKeep, kReplace, kDoNotRun };
+constexpr auto kPulse = std::chrono::milliseconds(100);
+constexpr int kMostMissedPulses = 50;  // Counted, not timed, so that a suspended process misses only one.
 
 struct Request {
   std::string graph;            // A GraphDef. Its library starts with the function's own signature.
   std::vector<int64_t> facts;   // See `Describe`.
-  bool answered = false;
-  int64_t verdict = kKeep;
-  std::string answer;
+  bool settled = false;         // Answered or abandoned.
+  std::string answer;           // The rewritten GraphDef, or nothing if the graph stays as it is.
 };
 
 struct Queue {
@@ -41,9 +41,12 @@ struct Queue {
   std::condition_variable changed;
   std::deque<std::shared_ptr<Request>> waiting;
   std::shared_ptr<Request> current;
-  std::atomic<bool> open{false}, everywhere{false};
+  int64_t pulses = 0, abandoned = 0;
+  std::atomic<bool> open{false};
 };
 Queue& queue = *new Queue;  // Never destroyed: threads may be waiting on it at exit.
+std::atomic<bool> everywhere{false};
+thread_local bool is_server = false;
 
 bool HoldsGil() {
   static const auto check = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_Check"));
@@ -54,12 +57,19 @@ void Submit(const std::shared_ptr<Request>& request) {
   std::unique_lock lock(queue.mutex);
   queue.waiting.push_back(request);
   queue.changed.notify_all();
-  while (queue.open && !request->answered) {
-    const bool timed_out = queue.changed.wait_for(lock, kPickUpLimit) == std::cv_status::timeout;
-    if (timed_out && !request->answered && !queue.current) {
-      request->answered = true;  // Python is not running, so the graph stays as it is.
-    }
+  int64_t seen = queue.pulses, missed = 0;
+  while (!queue.changed.wait_for(lock, kPulse, [&] { return !queue.open || request->settled; })) {
+    missed = std::exchange(seen, queue.pulses) == queue.pulses ? missed + 1 : 0;
+    if (missed < kMostMissedPulses) continue;
+    ++queue.abandoned;
+    break;
   }
+  request->settled = true;
+}
+
+bool HasMark(const GraphOptimizationPassOptions& options, const char* name) {
+  const auto nodes = (*options.graph)->op_nodes();
+  return std::any_of(nodes.begin(), nodes.end(), [&](const Node* node) { return node->attrs().Find(name); });
 }
 
 bool HasFlag(const FunctionDef& function, const char* name) {
@@ -68,14 +78,11 @@ bool HasFlag(const FunctionDef& function, const char* name) {
 }
 
 bool IsWanted(const GraphOptimizationPassOptions& options) {
-  if (!queue.open || !options.is_function_graph || options.function_def == nullptr) return false;
+  if (!queue.open || is_server || options.function_def == nullptr) return false;
   const FunctionDef& function = *options.function_def;
   if (absl::StartsWith(function.signature().name(), "__wrapped__")) return false;  // A single eager op.
   if (HasFlag(function, "_XlaMustCompile") || HasFlag(function, "_tf_data_function") || HoldsGil()) return false;
-  const auto nodes = (*options.graph)->op_nodes();
-  return queue.everywhere || std::any_of(nodes.begin(), nodes.end(), [](const Node* node) {
-           return node->attrs().Find("_ipu_options") || node->attrs().Find("_ipu_formula");
-         });
+  return everywhere || HasMark(options, "_ipu_options") || HasMark(options, "_ipu_formula");
 }
 
 // The thread count, then for each node: whether it is stateful, whether it is on this process's CPU,
@@ -109,7 +116,14 @@ std::vector<int64_t> Describe(const GraphOptimizationPassOptions& options, const
 class Hook : public GraphOptimizationPass {
  public:
   absl::Status Run(const GraphOptimizationPassOptions& options) override {
-    if (!IsWanted(options)) return absl::OkStatus();
+    if (!options.is_function_graph) return absl::OkStatus();
+    const bool rehearsal = HasMark(options, "_ipu_rehearsal");  // It must not run, whatever becomes of the pass.
+    if (IsWanted(options)) Rewrite(options);
+    return rehearsal ? absl::CancelledError("tf_ipu_ops explained this function.") : absl::OkStatus();
+  }
+
+ private:
+  static void Rewrite(const GraphOptimizationPassOptions& options) {
     const Graph& graph = **options.graph;
     grappler::GrapplerItem item;
     graph.ToGraphDef(&item.graph, false);
@@ -133,11 +147,10 @@ class Hook : public GraphOptimizationPass {
       if (function.node_def_size() <= kSmallFunctionNodes) *library.add_function() = function;
     }
     nodes.mutable_library()->Swap(&library);
-    if (!nodes.SerializeToString(&request->graph)) return absl::OkStatus();
+    if (!nodes.SerializeToString(&request->graph)) return;
 
     Submit(request);
-    if (request->verdict == kDoNotRun) return absl::CancelledError("tf_ipu_ops explained this function.");
-    if (request->verdict == kKeep) return absl::OkStatus();
+    if (request->answer.empty()) return;
 
     auto rewritten = std::make_unique<Graph>(graph.flib_def());
     GraphConstructorOptions construction;
@@ -158,7 +171,6 @@ class Hook : public GraphOptimizationPass {
       request->graph = status.ToString();
       Submit(request);
     }
-    return absl::OkStatus();
   }
 };
 
@@ -167,7 +179,8 @@ REGISTER_OPTIMIZATION(OptimizationPassRegistry::POST_PLACEMENT, 100, Hook);
 }  // namespace
 
 IPU_EXPORT void ipu_hook_open() {
-  pthread_atfork(nullptr, nullptr, [] { queue.open = false; });  // A child has no serving thread.
+  // A child has none of the threads that hold the mutex or wait, so it starts with a new, closed queue.
+  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { new (&queue) Queue; });
   queue.open = true;
 }
 
@@ -178,21 +191,38 @@ IPU_EXPORT void ipu_hook_close() {
 }
 
 // Whether functions that carry neither options nor the package's ops are wanted too.
-IPU_EXPORT void ipu_hook_everywhere(int64_t everywhere) { queue.everywhere = everywhere; }
+IPU_EXPORT void ipu_hook_everywhere(int64_t wanted) { everywhere = wanted; }
 
 // Blocks until there is a request, and returns false once the hook is closed.
 IPU_EXPORT int64_t ipu_hook_wait() {
+  is_server = true;
   std::unique_lock lock(queue.mutex);
   queue.changed.wait(lock, [] { return !queue.open || !queue.waiting.empty(); });
   return queue.open;
 }
 
-// Takes the next request, unless it has timed out. Its buffers stay valid until it is answered.
+// Shows that Python can run, and blocks until it is time to show that again. False once the hook is closed.
+IPU_EXPORT int64_t ipu_hook_pulse() {
+  std::this_thread::sleep_for(kPulse);
+  std::unique_lock lock(queue.mutex);
+  queue.changed.wait(lock, [] { return !queue.open || queue.current; });
+  ++queue.pulses;
+  return queue.open;
+}
+
+// How many requests have been abandoned since the last call.
+IPU_EXPORT int64_t ipu_hook_abandoned() {
+  std::lock_guard lock(queue.mutex);
+  return std::exchange(queue.abandoned, 0);
+}
+
+// Takes the next request, unless it has been abandoned. Its buffers stay valid until it is answered.
 IPU_EXPORT int64_t ipu_hook_accept(int64_t buffers[4]) {
   std::lock_guard lock(queue.mutex);
+  if (queue.waiting.empty()) return false;
   const std::shared_ptr<Request> request = queue.waiting.front();
   queue.waiting.pop_front();
-  if (request->answered) return false;
+  if (request->settled) return false;
   queue.current = request;
   buffers[0] = reinterpret_cast<int64_t>(request->graph.data());
   buffers[1] = request->graph.size();
@@ -201,13 +231,9 @@ IPU_EXPORT int64_t ipu_hook_accept(int64_t buffers[4]) {
   return true;
 }
 
-IPU_EXPORT void ipu_hook_answer(int64_t verdict, const char* graph, int64_t size) {
+IPU_EXPORT void ipu_hook_answer(const char* graph, int64_t size) {
   std::lock_guard lock(queue.mutex);
-  if (queue.open) {  // Otherwise the requester has gone on without it.
-    queue.current->verdict = verdict;
-    queue.current->answer.assign(graph, size);
-    queue.current->answered = true;
-  }
+  if (!std::exchange(queue.current->settled, true)) queue.current->answer.assign(graph, size);
   queue.current = nullptr;
   queue.changed.notify_all();
 }

@@ -26,7 +26,7 @@ def test_no_op_is_left_out():
 def test_values_and_derivatives(run, cpu_back_end, label, dtype):
     expected = cpu_back_end[f"{label} {dtype}"].astype(np.float64)
     actual, calls = run(functools.partial(workloads.derivatives, label), *workloads.operands(label, dtype))
-    assert calls
+    assert calls or label == "linear"  # It returns its operand.
     if ON_STAND_IN:
         assert not [step for call in plugin.take_log() for step in call.steps if "unfused" in step]
     elif dtype == "float16":

@@ -6,6 +6,7 @@ must be scaled down. Each value also has a `Kind`, which says how closely a corr
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import math
@@ -31,7 +32,24 @@ def _after(before, compute):
         return compute()
 
 
-_GLOBALS = {"tf": tf, "ipu": ipu, "whole_numbers": whole_numbers, "after": _after}
+def _one_trip(block, types):
+    starts = [tf.zeros([1] * rank, dtype) for dtype, rank in types]
+    shapes = [tf.TensorShape([]), *[tf.TensorShape([None] * rank) for _, rank in types]]
+    return tf.while_loop(lambda i, *_: i < 1, lambda i, *_: [i + 1, *block()], [0, *starts], shapes)[1:]
+
+
+def _unrecorded(tape, compute):
+    """Under a tape, TensorFlow traces control flow for gradients of every order, which can take minutes."""
+    with tape.stop_recording():
+        return compute()
+
+
+def _nested(block):
+    return block() if tf.executing_eagerly() else tf.function(block, autograph=False)()
+
+
+_GLOBALS = {"tf": tf, "ipu": ipu, "whole_numbers": whole_numbers}
+_GLOBALS.update(after=_after, one_trip=_one_trip, nested=_nested, unrecorded=_unrecorded)
 
 
 class Kind(enum.IntEnum):
@@ -82,6 +100,7 @@ class Program:
                 *(f"    # {x}: {x.dtype} {x.shape}" for x in self.variables),
                 *(f"    # {x}: {x.dtype} {x.shape} as {s.shape}" for x, s in zip(self.arguments, self.signature)),
                 "    with tf.GradientTape(persistent=True) as tape:",
+                f"        tape.watch([{', '.join(x.name for x in self.arguments if x.dtype in _FLOATS)}])",
                 *(f"        {line}" for line in self.lines),
                 "    return locals()",
             ]
@@ -103,12 +122,7 @@ def generate(seed, steps, rounds_as_written):
     writer = _Writer(random.Random(seed), rounds_as_written)
     with tf.GradientTape(persistent=True) as writer.namespace["tape"]:
         writer.argument(writer.random_shape(), writer.rng.choice(("float32",) * 8 + ("float64",) * 2 + _NUMBERS))
-        while steps:
-            try:
-                writer.rng.choice(writer.repertoire)(writer)
-                steps -= 1
-            except _Unfit:
-                pass
+        writer.write(steps)
     writer.program.fetched = [x for x in writer.values if x not in writer.used or writer.chance(0.15)]
     return writer.program
 
@@ -117,12 +131,18 @@ class _Writer:
     def __init__(self, rng, rounds_as_written):
         self.rng, self.rounds_as_written = rng, rounds_as_written
         self.program, self.namespace = Program(), dict(_GLOBALS)
-        self.values, self.used = [], set()
+        self.values, self.used, self.depth = [], set(), 0
         self.sizes = rng.choices(_SIZES, k=4)
         self.unknown = rng.choice([(), (), self.sizes[:1], self.sizes[:1], self.sizes[:2], (1, *self.sizes)])
         self.argument_kind = rng.choice([Kind.WHOLE, Kind.WHOLE, Kind.ROUNDED])
         # Programs that lean on a few kinds of step reach deeper than an even mix does.
         self.repertoire = STEPS + rng.choices(STEPS, k=3) * 6
+
+    def write(self, steps):
+        while steps:
+            with contextlib.suppress(_Unfit):
+                self.rng.choice(self.repertoire)(self)
+                steps -= 1
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -155,7 +175,8 @@ class _Writer:
         self.program.arguments.append(x)
         self.program.signature.append(tf.TensorSpec(declared, dtype))
         self.values.append(x)
-        self.statement(f"tape.watch({x})" if dtype in _FLOATS else "pass")
+        if dtype in _FLOATS:
+            self.run(f"tape.watch({x})")
         return x
 
     def variable(self, shape, dtype):
@@ -435,6 +456,7 @@ def _stock_only(w):
 
 
 def _gradient(w, y=None):
+    _require(not w.depth)
     y = y or w.pick(_WIDE)
     dy = w.operand(y.shape, y.dtype)
     _require(y.smooth)
@@ -445,7 +467,9 @@ def _gradient(w, y=None):
     sources = w.rng.sample(sources, min(len(sources), w.rng.randint(1, 3)))
     name = f"g{len(w.program.lines)}"
     weights = f"tf.broadcast_to({dy}, tf.shape({y}))"
-    w.statement(f"{name} = tape.gradient({y}, [{', '.join(map(str, sources))}], {weights}, 'zero')")
+    text = f"tape.gradient({y}, [{', '.join(map(str, sources))}], {weights}, 'zero')"
+    after_control_flow = any("tf.cond" in line or "tf.while_loop" in line for line in w.program.lines)
+    w.statement(f"{name} = {_off_the_tape(w, text, after_control_flow)}")
     for i, x in enumerate(sources):
         gradient = w.define(f"tf.convert_to_tensor({name}[{i}])", [y, dy], Kind.CLOSE)
         if x in w.program.variables:
@@ -485,14 +509,22 @@ def _body(w, x):
     return w.rng.choice(forms).format("{0}", y), y
 
 
+def _off_the_tape(w, text, wanted=True):
+    return f"unrecorded(tape, lambda: {text})" if wanted and not w.depth else text
+
+
+def _predicate(x):
+    return f"tf.reduce_max(tf.reshape({x}, [-1])[:1]) > 0"
+
+
 def _cond(w):
     x, test = w.pick(_NUMBERS), w.pick(_NUMBERS, exact=True)
     (first, y), (second, z) = _body(w, x), _body(w, x)
     fit = [v for v in w.program.variables if (v.shape, v.dtype, v.kind) == (x.shape, x.dtype, max(x.kind, v.kind))]
     if w.chance(0.5) and (fit or x.kind <= w.argument_kind or x.dtype not in _FLOATS):
         first = f"({fit[0] if fit else w.variable(x.shape, x.dtype)}.assign(-{x}), {first})[1]"
-    predicate = f"tf.reduce_max(tf.reshape({test}, [-1])[:1]) > 0"
-    w.define(f"tf.cond({predicate}, lambda: {first.format(x)}, lambda: {second.format(x)})", [x, y, z], kinked=True)
+    text = f"tf.cond({_predicate(test)}, lambda: {first.format(x)}, lambda: {second.format(x)})"
+    w.define(_off_the_tape(w, text, w.chance(0.6)), [x, y, z], kinked=True)
 
 
 def _while_loop(w):
@@ -502,12 +534,34 @@ def _while_loop(w):
     if fit and (w.rounds_as_written or fit[-1].kind is not Kind.ROUNDED) and w.chance(0.5):
         body, y = f"{body} - {fit[-1]}.assign_add({y})", max(y, fit[-1], key=lambda value: value.kind)
     loop = f"lambda i, h: i < {w.rng.randint(0, 3)}, lambda i, h: (i + 1, {body.format('h')}), (0, {x})"
-    w.define(f"tf.while_loop({loop})[1]", [x, y], kinked=True)
+    w.define(_off_the_tape(w, f"tf.while_loop({loop})[1]", w.chance(0.6)), [x, y], kinked=True)
+
+
+def _block(w):
+    """Moves a few steps into both arms of a `cond`, a loop of one trip, or a nested function."""
+    _require(w.depth < 2)
+    test, lines, outer = w.pick(_NUMBERS, exact=True), w.program.lines, list(w.values)
+    start = len(lines)
+    w.depth += 1
+    w.write(w.rng.randint(2, 5))
+    w.depth -= 1
+    inner = [x for x in w.values[len(outer) :] if x not in w.program.arguments]
+    results = [x for x in inner if x not in w.used or x is inner[-1]]
+    _require(results)
+    names, block = f"[{', '.join(map(str, results))}]", f"block{start}_{w.depth}"
+    calls = [
+        f"tf.nest.flatten(tf.cond({_predicate(test)}, {block}, {block}))",
+        f"one_trip({block}, {[(x.dtype, x.rank) for x in results]})",
+        f"nested({block})",
+    ]
+    body = [f"    {line}" for line in (*lines[start:], f"return {names}")]
+    lines[start:] = [f"def {block}():", *body, f"{names} = {_off_the_tape(w, w.rng.choice(calls))}"]
+    w.values = [x for x in w.values if x not in inner or x in results]
 
 
 STEPS = [
     *(_unary, _kinked, _rounding, _transcendental, _transcendental, _binary, _binary, _binary, _condition, _cast),
     *(_reshape, _reshape, _transpose, _slice, _join, _grow, _reduce, _reduce, _reduce, _row_op),
     *(_matmul, _matmul, _einsum, _convolution, _lookup, _dropout, _stock_only, _gradient, _gradient),
-    *(_assign, _assign, _read, _control_edge, _cond, _while_loop),
+    *(_assign, _assign, _read, _control_edge, _cond, _while_loop, _block, _block),
 ]

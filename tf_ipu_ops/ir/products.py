@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 from tf_ipu_ops.ir import dtypes, sizes
-from tf_ipu_ops.ir.builder import PARTIAL_ELEMENTS, Builder
+from tf_ipu_ops.ir.builder import Builder
 from tf_ipu_ops.ir.kernel import Contraction
 from tf_ipu_ops.ir.sizes import Dim
 from tf_ipu_ops.ir.views import View
@@ -121,4 +121,4 @@ def _sums_over_rows(a: View, b: View, out: View, summed: Sequence[int]) -> bool:
         return False
     result = sizes.estimate(out.size)
     cached = isinstance(b.buffer.size, int) and b.buffer.size <= CACHED_ELEMENTS
-    return result <= (_SMALL_RESULT_ELEMENTS if cached else PARTIAL_ELEMENTS)
+    return result <= (_SMALL_RESULT_ELEMENTS if cached else CACHED_ELEMENTS)

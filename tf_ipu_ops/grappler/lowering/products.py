@@ -7,7 +7,6 @@ import string
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, broadcastable, equal, require, rule
 from tf_ipu_ops.ir import sizes
-from tf_ipu_ops.ir.builder import PARTIAL_ELEMENTS
 from tf_ipu_ops.ir.products import CACHED_ELEMENTS, einsum
 from tf_ipu_ops.ir.sizes import Dim
 from tf_ipu_ops.ir.views import View
@@ -26,7 +25,7 @@ def require_gain(dtype: str, rows: Dim, weight: Dim, is_weight_gradient: bool) -
     """
     require(dtype in ("float32", "float64"), f"products of {dtype} have no generated code")
     count, elements = sizes.estimate(rows), sizes.estimate(weight)
-    if elements <= (PARTIAL_ELEMENTS if is_weight_gradient else CACHED_ELEMENTS):
+    if elements <= CACHED_ELEMENTS:
         return
     subject = f"its weight of {elements:,} elements overflows the cache"
     require(

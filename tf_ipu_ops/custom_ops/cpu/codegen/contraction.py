@@ -6,6 +6,8 @@ from typing import Callable, Sequence
 
 from tf_ipu_ops.custom_ops.cpu import llvm
 from tf_ipu_ops.custom_ops.cpu.codegen.function import ROWS, Function, Pointer
+from tf_ipu_ops.custom_ops.cpu.codegen.prefetch import Prefetcher
+from tf_ipu_ops.custom_ops.cpu.schedule.streams import Stream
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.kernel import Contraction
 
@@ -13,19 +15,18 @@ _RUN = 512
 """The most terms that are added one after another. Runs are summed apart, as rounding error grows with length."""
 
 
-def generate(function: Function, stage: Contraction, accumulate: bool) -> None:
+def generate(function: Function, stage: Contraction, accumulate: bool, streams: Sequence[Stream]) -> None:
     if 1 not in stage.writes[0].strides:
         raise ValueError(f"{stage.origin} has no contiguous loop.")
-    _Tiles(function, stage, accumulate).outer(0, function.pointers)
+    _Tiles(function, stage, accumulate, streams).outer(0, function.pointers)
 
 
 class _Tiles:
     """A tile is some vectors along the `across` loop by some rows along the `down` loop."""
 
-    def __init__(self, function: Function, stage: Contraction, accumulate: bool) -> None:
-        stage = stage.with_loops(
-            (*stage.loops, 1), lambda access: (*access.strides, 0)
-        )  # Stands in for a missing loop.
+    def __init__(self, function: Function, stage: Contraction, accumulate: bool, streams: Sequence[Stream]) -> None:
+        # A loop of one iteration stands in where there is no other to run down.
+        stage = stage.with_loops((*stage.loops, 1), lambda access: (*access.strides, 0))
         self.function, self.stage, self.accumulate = function, stage, accumulate
         out, spare = stage.writes[0], len(stage.loops) - 1
         self.dtype = out.buffer.dtype
@@ -41,6 +42,14 @@ class _Tiles:
             for access in stage.accesses
         ]
         self.sizes = [function.number(size) for size in stage.loops]
+        self.prefetcher = None
+        if streams and self.summed:
+            outer = sizes.product(size for loop, size in enumerate(stage.loops) if loop != self.summed[-1])
+            tile = self.lanes * function.target.vector_registers // 2
+            runs = function.body.value(
+                f"udiv i64 {function.body.value(f'add i64 {function.number(outer)}, {tile - 1}')}, {tile}"
+            )
+            self.prefetcher = Prefetcher(function, streams, runs, self.sizes[self.summed[-1]])
 
     def _runs(self) -> tuple[int, int]:
         """The summed loop that is cut into runs, or -1, and how many of its iterations make one."""
@@ -87,13 +96,8 @@ class _Tiles:
         """All tiles of one width. They share the same vectors of the weights, which stay in cache."""
         function, size = self.function, self.stage.loops[self.down]
         pointers = self._moved(pointers, self.across, index)
-        height = min(8, (function.target.vector_registers * 3 // 4) // len(masks))
-        height = 4 if len(masks) > 2 else height
-        height = (
-            size
-            if isinstance(size, int) and size < 8 and size * len(masks) <= 3 * function.target.vector_registers // 4
-            else height
-        )
+        most = function.target.vector_registers * 3 // 4 // len(masks)
+        height = size if isinstance(size, int) and size < min(8, most + 1) else 4 if len(masks) > 2 else min(8, most)
 
         def tiles(start: str, stop: str, rows: int) -> None:
             function.range(start, stop, rows, lambda i: self._tile(self._moved(pointers, self.down, i), rows, masks))
@@ -115,7 +119,14 @@ class _Tiles:
         def add_products(depth: int, at: Sequence[Pointer], totals: Sequence[str]) -> list[str]:
             if depth < len(self.summed):
                 loop = self.summed[depth]
-                return self._sum(loop, kind, totals, lambda i, t: add_products(depth + 1, self._moved(at, loop, i), t))
+                fetch = self.prefetcher.start_run() if self.prefetcher and loop == self.summed[-1] else None
+
+                def iteration(index: str, so_far: Sequence[str]) -> list[str]:
+                    if fetch:
+                        fetch(index)
+                    return add_products(depth + 1, self._moved(at, loop, index), so_far)
+
+                return self._sum(loop, kind, totals, iteration)
             loaded: dict[tuple[int, int, int], str] = {}
 
             def factor(operand: int, row: int, vector: int) -> tuple[str, str]:

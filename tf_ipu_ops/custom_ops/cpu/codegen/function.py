@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Callable, NamedTuple, Sequence
 
 from tf_ipu_ops.custom_ops.cpu import llvm
@@ -33,7 +34,11 @@ class Function:
         self.body = llvm.Body()
         self.target = target
         self.parameters: list[Dim] = []
-        self.pointers = [Pointer(self._argument("ptr", "%operands", i), a.buffer) for i, a in enumerate(stage.accesses)]
+        self._operands = itertools.count()
+        self.pointers = [Pointer(self.next_operand(), access.buffer) for access in stage.accesses]
+
+    def next_operand(self) -> str:
+        return self._argument("ptr", "%operands", next(self._operands))
 
     def finish(self) -> str:
         self.body.line("ret void")

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <memory>
 #include <thread>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "tensorflow/core/platform/denormal.h"
@@ -29,13 +30,13 @@ class Team {
     if (!board_) board_ = std::make_shared<Board>();
     Board& board = *board_;
     board.job = &job;
-    board.first = board.posted;
+    board.members = std::min<int64_t>(chunks, pool_->NumThreads());
+    board.taken = std::vector<std::atomic<bool>>(chunks);
     board.posted += chunks;
-    while (board.helpers < std::min<int64_t>(chunks, pool_->NumThreads()) - 1) {
-      ++board.helpers;
-      pool_->Schedule([board = board_] { board->Help(); });
+    while (board.helpers < board.members - 1) {
+      pool_->Schedule([board = board_, member = ++board.helpers] { board->Help(member); });
     }
-    while (board.RunChunk()) {
+    while (board.RunChunk(0)) {
     }
     for (int spins = 0; board.done != board.posted; ++spins) Relax(spins);
   }
@@ -44,28 +45,33 @@ class Team {
   struct Board {
     std::atomic<int64_t> posted{0}, claimed{0}, done{0}, helpers{0};
     std::atomic<bool> closed{false};
-    // These two change only while no chunk is outstanding.
+    // These change only while no chunk is outstanding.
     const absl::FunctionRef<void(int64_t)>* job = nullptr;
-    int64_t first = 0;
+    int64_t members = 1;
+    std::vector<std::atomic<bool>> taken;
 
-    bool RunChunk() {
+    // A ticket is the right to one chunk. Each member starts on its own stretch of them, so that it
+    // meets the same rows in every phase and finds them in its cache, and then helps with the others.
+    bool RunChunk(int64_t member) {
       int64_t ticket = claimed;
       while (ticket < posted) {
-        if (claimed.compare_exchange_weak(ticket, ticket + 1)) {
-          (*job)(ticket - first);
-          ++done;
-          return true;
-        }
+        if (!claimed.compare_exchange_weak(ticket, ticket + 1)) continue;
+        const int64_t count = taken.size();
+        int64_t chunk = member % members * count / members;
+        while (taken[chunk] || taken[chunk].exchange(true)) chunk = (chunk + 1) % count;
+        (*job)(chunk);
+        ++done;
+        return true;
       }
       return false;
     }
 
-    void Help() {
+    void Help(int64_t member) {
       using Clock = std::chrono::steady_clock;
       tensorflow::port::ScopedFlushDenormal flush;
       Clock::time_point busy = Clock::now();
       for (int spins = 0; !closed; ++spins) {
-        if (RunChunk() || spins == 0) busy = Clock::now(), spins = 0;
+        if (RunChunk(member) || spins == 0) busy = Clock::now(), spins = 0;
         if (Clock::now() - busy > std::chrono::microseconds(300)) break;
         Relax(spins);
       }

@@ -126,7 +126,7 @@ class Map(Stage):
         return [value for store in self.stores for value in store.values]
 
     @functools.cached_property
-    def cost(self) -> float:  # type: ignore[override]
+    def cost(self) -> float:
         return sum(_COSTS.get(node.op, 1) for node in walk(self.values))
 
 

@@ -81,7 +81,7 @@ def is_extent(dim: Dim) -> bool:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[type-var,return-value]
+    return math.prod(dims)
 
 
 def divide(a: Dim, b: Dim) -> Dim | None:

@@ -13,7 +13,6 @@ from tf_ipu_ops.custom_ops.cpu import codegen, jit, runtime, target
 from tf_ipu_ops.custom_ops.cpu.codegen.function import ROWS, itemsize
 from tf_ipu_ops.custom_ops.cpu.schedule.blocks import GRID_RANK, BlockedPhase, Step
 from tf_ipu_ops.custom_ops.cpu.schedule.memory import Memory
-from tf_ipu_ops.custom_ops.cpu.schedule.streams import Stream, find_streams
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import POSITIONS, Buffer, Kernel, Tensor
 from tf_ipu_ops.ir.sizes import Dim
@@ -130,7 +129,6 @@ class Plan:
     def _phase(self, number: int, allocate: list[int], release: list[int]) -> tuple[Any, ...]:
         phase = self.phases[number]
         places, row_bytes = _place_scratch(phase)
-        streams = find_streams([stage for stage, _ in phase.steps], len(phase.grid), phase.scratch)
         return (
             self._sizes((1,) * (GRID_RANK - len(phase.grid)) + phase.grid),
             self._size(phase.cycles),
@@ -142,17 +140,15 @@ class Plan:
             allocate,
             release,
             [self.numbers[check] for check in self.kernel.checks if self.memory.last[check] == number],
-            [self._step(step, (), 0, phase, places) for step in phase.prologue],
-            [self._step(step, own, len(phase.grid), phase, places) for step, own in zip(phase.steps, streams)],
+            [self._step(step, 0, phase, places) for step in phase.prologue],
+            [self._step(step, len(phase.grid), phase, places) for step in phase.steps],
         )
 
-    def _step(
-        self, step: Step, streams: Sequence[Stream], rank: int, phase: BlockedPhase, places: Mapping[Buffer, int]
-    ) -> tuple[Any, ...]:
+    def _step(self, step: Step, rank: int, phase: BlockedPhase, places: Mapping[Buffer, int]) -> tuple[Any, ...]:
         """The shim applies the first `rank` loops to each operand's address; the code runs the last over a block."""
         stage = step.stage
-        operands = []
-        for buffer, offset, strides in (*stage.accesses, *(stream.start for stream in streams)):
+        operands: list[tuple[Any, ...]] = []
+        for buffer, offset, strides in (*stage.accesses, *(stream.start for stream in step.streams)):
             if buffer in places:
                 operands.append((~places[buffer], self._size(offset * itemsize(buffer)), []))
                 continue
@@ -164,7 +160,7 @@ class Plan:
         if rank:
             stage = stage.with_loops((ROWS, *stage.loops[rank:]), lambda access: access.strides[rank - 1 :])
         stage = dataclasses.replace(stage, divisible=len(stage.loops)).simplified()
-        code = codegen.generate(stage, step.partial, target.host(), streams)
+        code = codegen.generate(step._replace(stage=stage), target.host())
         self.sources[code.text] = None
         return code.text, operands, self._sizes(code.parameters)
 
@@ -193,7 +189,7 @@ def _dtype(buffer: Buffer) -> int:
 
 def _place_scratch(phase: BlockedPhase) -> tuple[dict[Buffer, int], list[Dim]]:
     """Each scratch buffer's place, and each place's bytes in a row. The place freed last is the one still in cache."""
-    stages = [stage for stage, _ in phase.steps]
+    stages = [step.stage for step in phase.steps]
     last = {access.buffer: stage for stage in stages for access in stage.accesses}
     places: dict[Buffer, int] = {}
     row_bytes: list[Dim] = []

@@ -161,6 +161,19 @@ class Function:
         body.declare(f"declare void @{name}({', '.join(kind for kind, _ in operands)})")
         body.line(f"call void @{name}({', '.join(map(' '.join, operands))})")
 
+    def store_around_cache(self, pointer: Pointer, lanes: int, value: str) -> None:
+        self.body.declare("!1 = !{i32 1}")
+        vector = llvm.vector_type(pointer.buffer.dtype, lanes)
+        alignment = min(64, lanes * itemsize(pointer.buffer))
+        self.body.line(f"store {vector} {value}, ptr {pointer.address}, align {alignment}, !nontemporal !1")
+
+    def when(self, condition: str, then: Callable[[], object]) -> None:
+        def branch() -> Sequence[str]:
+            then()
+            return ()
+
+        self.choose(condition, (), branch)
+
     def _masked(
         self, dense: str, strided: str, pointer: Pointer, stride: str, lanes: int
     ) -> tuple[str, tuple[str, str]]:

@@ -16,6 +16,7 @@ from tf_ipu_ops.ir.sizes import Dim
 _NARROW_ROW_BYTES = 512
 _SHORT_LOOP = 8
 _LONG_FORMULA = 32
+_UNCACHED_BYTES = 12 << 20
 
 
 class _Lanes(NamedTuple):
@@ -26,8 +27,31 @@ class _Lanes(NamedTuple):
     """A condition under which all do, if that is found only at run time."""
 
 
-def generate(function: Function, stage: Map, partial: Sequence[bool]) -> None:
-    _Nest(function, stage, partial, function.pointers).generate()
+def generate(function: Function, stage: Map, partial: Sequence[bool], streamed_bytes: Dim) -> None:
+    nest = _Nest(function, stage, partial, function.pointers)
+    if streamed_bytes and len(stage.loops) == 1 and function.target.is_x86:
+        nest.bypassing = _should_bypass_cache(function, stage, streamed_bytes)
+    nest.generate()
+    if nest.bypassing:  # Such stores are not ordered with the others that tell threads a block is done.
+        function.body.declare("declare void @llvm.x86.sse.sfence()")
+        function.when(nest.bypassing, lambda: function.body.line("call void @llvm.x86.sse.sfence()"))
+
+
+def _should_bypass_cache(function: Function, stage: Map, streamed_bytes: Dim) -> str | None:
+    """A condition under which to store around the cache, which spares reading what is about to be overwritten.
+
+    The results must be too large for the cache, aligned, and not in place of an operand that is being read anyway.
+    """
+    if any(write.strides != (1,) or dtypes.ITEMSIZE[write.buffer.dtype] < 4 for write in stage.writes):
+        return None
+    body, reads = function.body, function.pointers[: len(stage.reads)]
+    tests = [f"icmp sge i64 {function.number(streamed_bytes)}, {_UNCACHED_BYTES}"]
+    for write in function.pointers[len(stage.reads) :]:
+        address = body.value(f"ptrtoint ptr {write.address} to i64")
+        tests.append(f"icmp eq i64 {body.value(f'and i64 {address}, 63')}, 0")
+        dense = (read for read, access in zip(reads, stage.reads) if access.strides == (1,))
+        tests += [f"icmp ne ptr {write.address}, {read.address}" for read in dense]
+    return functools.reduce(lambda a, b: body.value(f"and i1 {a}, {b}"), map(body.value, tests))
 
 
 def _vector_loop(stage: Map, native: int) -> int:
@@ -92,6 +116,7 @@ class _Nest:
             for write, depth in zip(stage.writes, self.depths[self.first_write :])
         ]
         self.partial = partial
+        self.bypassing: str | None = None
 
     def _is_short(self) -> bool:
         size = self.stage.loops[self.vector]
@@ -184,10 +209,22 @@ class _Nest:
         results = iter(emit.emit(function.body, self.values, inputs, self.lanes, function.target))
         values = {self.first_write + i: [next(results) for _ in s.values] for i, s in enumerate(self.stage.stores)}
 
-        def finish(mask: str | None) -> list[str]:
+        def write(mask: str | None) -> list[str]:
             for i, vectors in values.items():
                 if i not in sums:
                     self._write(i, pointers[i], vectors, mask)
+            return []
+
+        def write_around_cache() -> list[str]:
+            for i, (vector,) in values.items():
+                function.store_around_cache(pointers[i], self.lanes, vector)
+            return []
+
+        def finish(mask: str | None) -> list[str]:
+            if self.bypassing and mask is None:
+                function.choose(self.bypassing, (), write_around_cache, lambda: write(None))
+            else:
+                write(mask)
             kept = f"select <{self.lanes} x i1> {mask}, {{0}} {{1}}, {{0}} {{2}}"
             return [
                 function.body.value(kept.format(self._type(i), values[i][0], self._identity(i)))

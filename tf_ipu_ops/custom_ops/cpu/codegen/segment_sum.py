@@ -38,21 +38,20 @@ def generate(function: Function, stage: SegmentSum) -> None:
         label = body.value(f"load {label_type}, ptr {function.advance(labels, index, '1').address}")
         row = body.value(f"sub {label_type} {label}, {first}")
 
-        def add() -> list[str]:
+        def add() -> None:
             wide = body.value(f"ptrtoint ptr {body.value(f'inttoptr {label_type} {row} to ptr')} to i64")
             update(function.advance(out, wide, width), width, function.advance(data, index, width))
-            return []
 
-        function.choose(body.value(f"icmp uge {label_type} {row}, {limit}"), (), tuple, add)
+        function.when(body.value(f"icmp ult {label_type} {row}, {limit}"), add)
 
     def scan(index: str) -> None:
         vector = f"<{_SCAN} x {label_type}>"
         batch = function.load(function.advance(labels, index, "1"), "1", _SCAN)
         offsets = body.value(f"sub {vector} {batch}, {function.splat(first, label_type, _SCAN)}")
         inside = body.value(f"icmp ult {vector} {offsets}, {function.splat(limit, label_type, _SCAN)}")
-        none = body.value(f"icmp eq i{_SCAN} {body.value(f'bitcast <{_SCAN} x i1> {inside} to i{_SCAN}')}, 0")
+        found = body.value(f"icmp ne i{_SCAN} {body.value(f'bitcast <{_SCAN} x i1> {inside} to i{_SCAN}')}, 0")
         stop = body.value(f"add i64 {index}, {_SCAN}")
-        function.choose(none, (), tuple, lambda: function.range(index, stop, 1, visit) or ())  # type: ignore[func-returns-value]
+        function.when(found, lambda: function.range(index, stop, 1, visit))
 
     update(out, body.value(f"mul i64 {rows}, {width}"), None)
     scanned = function.round_down(count, _SCAN)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Sequence
 
 from tf_ipu_ops.custom_ops.cpu.schedule import rows
 from tf_ipu_ops.custom_ops.cpu.schedule.phases import Phase, widest_bytes
+from tf_ipu_ops.custom_ops.cpu.schedule.streams import Stream, find_streams
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.formula import const, placeholder
 from tf_ipu_ops.ir.kernel import Access, Buffer, Contraction, Kernel, Map, Stage, Store, identity
@@ -28,6 +29,9 @@ class Step(NamedTuple):
     stage: Stage
     partial: tuple[bool, ...]
     """For each write, whether it adds to its chunk's partial result instead of replacing what is there."""
+    streams: tuple[Stream, ...] = ()
+    streamed_bytes: Dim = 0
+    """If it is alone in its phase, the bytes that it writes in all. No cache keeps a great many."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -87,7 +91,11 @@ def _blocked(phase: Phase, scratch: set[Buffer]) -> BlockedPhase:
         height = sizes.estimate(sizes.product(heaviest.loops[len(grid) : heaviest.divisible]))
         if heaviest.reads[1].strides[len(grid) - 1] == 0 or heaviest.writes[0].strides[len(grid) - 1] == 0:
             block, granule = max(block, _PRODUCT_ROWS // height), max(granule, 8 // height)
-    steps = [Step(stage, (False,) * len(stage.writes)) for stage in stages]
+    streamed = sum(write.buffer.bytes for write in stages[0].writes) if len(stages) == 1 and not is_reread else 0
+    steps = [
+        Step(stage, tuple(0 in write.strides[: len(grid)] for write in stage.writes), streams, streamed)
+        for stage, streams in zip(stages, find_streams(stages, len(grid), scratch))
+    ]
     return BlockedPhase(grid, steps, work, -(-block // granule) * granule, granule, scratch)
 
 
@@ -95,8 +103,8 @@ def _add_partial_results(phase: BlockedPhase, chunks: Size) -> list[Map]:
     """Redirects reductions over the grid to one buffer for each chunk, and returns the stages that combine those."""
     partials: dict[Buffer, Buffer] = {}
     combines = []
-    for i, (stage, _) in enumerate(phase.steps):
-        partial = tuple(0 in write.strides[: len(phase.grid)] for write in stage.writes)
+    for i, step in enumerate(phase.steps):
+        stage, partial = step.stage, step.partial
         for (total, _, _), primitive, crosses in zip(stage.writes, stage.reductions, partial):
             if not crosses or total in partials:
                 continue
@@ -112,7 +120,7 @@ def _add_partial_results(phase: BlockedPhase, chunks: Size) -> list[Map]:
             combines.append(combine.simplified())
         if any(partial):
             writes = tuple(write._replace(buffer=partials.get(write.buffer, write.buffer)) for write in stage.writes)
-            phase.steps[i] = Step(dataclasses.replace(stage, writes=writes), partial)
+            phase.steps[i] = step._replace(stage=dataclasses.replace(stage, writes=writes))
     if partials:
         # Each chunk costs a pass over the partial results, so there are only as many as the work dwarfs.
         partial_bytes = sum(sizes.estimate(total.bytes) for total in partials)

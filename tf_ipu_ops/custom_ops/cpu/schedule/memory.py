@@ -16,7 +16,7 @@ class Memory:
         """For each buffer that is written and is not scratch, the phase that first writes it."""
         self.last: dict[Buffer, int] = {}
         for number, phase in enumerate(phases):
-            for stage, _ in (*phase.prologue, *phase.steps):
+            for stage, *_ in (*phase.prologue, *phase.steps):
                 self.last.update((access.buffer, number) for access in stage.accesses)
                 for write in stage.writes:
                     if write.buffer not in phase.scratch:
@@ -32,7 +32,7 @@ class Memory:
         results = kernel.results
         targets = collections.defaultdict(list)
         for number, phase in enumerate(phases):
-            stages = [stage for stage, _ in phase.steps]
+            stages = [step.stage for step in phase.steps]
             order = {stage: i for i, stage in enumerate(stages)}
             reads: dict[Buffer, list[tuple[Stage, Access]]] = collections.defaultdict(list)
             for stage in stages:

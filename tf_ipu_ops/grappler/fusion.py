@@ -82,7 +82,7 @@ def _require_gain(members: Sequence[Node], analysis: Analysis) -> None:
     if any(isinstance(node, MarkedNode) for node in working):
         return
     stages = [stage for node in working for stage in analysis.stages[node]]
-    is_large = sum(map(analysis.cycles, working)) >= _WORTHWHILE_CYCLES
+    is_large = sum(analysis.cycles[node] for node in working) >= _WORTHWHILE_CYCLES
     if len(working) == 1 and any(stage.cost >= _HEAVY_COST or isinstance(stage, Contraction) for stage in stages):
         return
     if len(working) < 2:
@@ -137,14 +137,14 @@ def _name(graph: Graph, members: Sequence[Node], analysis: Analysis) -> str:
     work: collections.Counter[str] = collections.Counter()
     for node in working:
         work[node.table_name if isinstance(node, MarkedNode) and node.table_name.isalnum() else node.op] += (
-            analysis.cycles(node)
+            analysis.cycles[node]
         )
     scope = posixpath.commonpath([posixpath.dirname(node.name) for node in working])
     return graph.unique_name(f"{scope}/fused_{'_'.join(op for op, _ in work.most_common(3))}".lstrip("/"))
 
 
 def _stock_share(graph: Graph, analysis: Analysis, fused: Mapping[Node, Node]) -> float:
-    work = {node: analysis.cycles(node) if node in analysis.stages else _stock_cycles(node) for node in graph}
+    work = {node: analysis.cycles[node] if node in analysis.stages else _stock_cycles(node) for node in graph}
     return sum(cycles for node, cycles in work.items() if node not in fused) / max(1, sum(work.values()))
 
 

@@ -7,7 +7,7 @@ where the op could broadcast instead. It is safe because each kernel checks its 
 from __future__ import annotations
 
 import dataclasses
-from typing import Sequence
+from typing import Hashable, Sequence
 
 import numpy as np
 
@@ -33,9 +33,8 @@ class Analysis:
     constants: set[Node] = dataclasses.field(default_factory=set)
     """Nodes whose values depend on no tensor. They stay in the graph, and kernels copy those values."""
     refusals: dict[Node, str] = dataclasses.field(default_factory=dict)
-
-    def cycles(self, node: Node) -> int:
-        return sum(sizes.estimate(cycles(stage)) for stage in self.stages[node])
+    cycles: dict[Node, int] = dataclasses.field(default_factory=dict)
+    """An estimate of what its `stages` take."""
 
 
 def analyze(graph: Graph) -> Analysis:
@@ -53,6 +52,7 @@ class _Inference:
         self.analysis = analysis
         self.bindings: dict[int, Dim] = {}
         self.list_elements: dict[Node, TensorType] = {}
+        self.seen: dict[Hashable, Node] = {}
 
     def visit(self, node: Node) -> None:
         if node.op == "Const":
@@ -72,7 +72,15 @@ class _Inference:
             self.analysis.constants.add(node)
 
     def _lower(self, node: Node) -> None:
+        """The copies that unrolling makes of a node share its attributes, and mostly come to the same."""
         analysis = self.analysis
+        operands = [self.resolved(x.type) for x in node.inputs]
+        if all(x.known is None for x in operands):
+            twin = self.seen.setdefault((node.op, id(node.attributes), len(node.types), *operands), node)
+            if twin is not node and twin in analysis.stages:
+                node.types = list(twin.types)
+                analysis.stages[node], analysis.cycles[node] = analysis.stages[twin], analysis.cycles[twin]
+                return
         while True:
             b = Lowering(analysis.consumers)
             try:
@@ -90,6 +98,7 @@ class _Inference:
             node.types = [TensorType(x.dtype, x.shape, value) for x, value in zip(results, values)]
         else:
             analysis.stages[node] = [stage for stage in b.kernel.stages if stage.writes[0].buffer.known is None]
+            analysis.cycles[node] = sum(sizes.estimate(cycles(stage)) for stage in analysis.stages[node])
             node.types = list(map(_expected, results))
 
     def _pass_on(self, node: Node) -> None:

@@ -64,9 +64,9 @@ def test_is_right_with_avx2_only(op, monkeypatch):
 def test_compiles_for_aarch64(op, monkeypatch):
     arm, generate, texts = target.NAMED["neoverse-n1"], codegen.generate, set()
 
-    def for_both(stage, partial, host):
-        texts.add(generate(stage, partial, arm).text)
-        return generate(stage, partial, host)
+    def for_both(step, host):
+        texts.add(generate(step, arm).text)
+        return generate(step, host)
 
     monkeypatch.setattr(codegen, "generate", for_both)
     cases.check(first_case(op), "float32", known=True)

@@ -9,7 +9,7 @@ from tf_ipu_ops.custom_ops.cpu.codegen.function import Function
 from tf_ipu_ops.custom_ops.cpu.schedule.blocks import Step
 from tf_ipu_ops.custom_ops.cpu.target import Target
 from tf_ipu_ops.ir.formula import Expr
-from tf_ipu_ops.ir.kernel import POSITIONS, Contraction, Map, SegmentSum, Stage
+from tf_ipu_ops.ir.kernel import POSITIONS, Contraction, Map, SegmentSum
 from tf_ipu_ops.ir.sizes import Dim
 
 

@@ -11,6 +11,7 @@ from typing import Optional, Sequence, Tuple
 import numpy as np
 import tensorflow as tf
 
+from tf_ipu_ops.grappler import branches
 from tf_ipu_ops.grappler.counting import Counter
 from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType, constant_node
 
@@ -26,9 +27,11 @@ _Items = Tuple[Optional[Output], ...]
 
 def forward_elements(graph: Graph) -> None:
     lists = _Lists(graph)
-    for node in list(graph):
+    for node, branch in branches.find_branches(graph).items():
         node.inputs = [lists.replaced.get(x, x) for x in node.inputs]
-        if node.on_host and (node.op in LIST_OPS or (node.types and node.types[0].dtype == "variant")):
+        is_list = node.op in LIST_OPS or (node.types and node.types[0].dtype == "variant")
+        # In a branch or a loop, a constant that replaced an op would no longer run only when that did.
+        if is_list and node.on_host and branch == branches.Branch():
             lists.visit(node)
     graph.substitute({}, lists.replaced)
 

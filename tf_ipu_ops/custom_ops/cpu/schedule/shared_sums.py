@@ -51,6 +51,7 @@ def _is_plain_sum(stage: Stage) -> bool:
     return (
         all(node.op in ("add", "cast", "input", "const") and node.dtype in ("float32", "float64") for node in nodes)
         and len(operands) == len(set(operands))
+        and sum(node.op == "input" for node in nodes) == len(stage.reads)
         and all(access.buffer.size == size and access.strides in ((), (1,)) for access in stage.accesses)
     )
 

@@ -66,6 +66,7 @@ def test_a_negated_comparison_holds_for_nan(jit):
 def test_integer_primitives_wrap_and_never_trap(dtype):
     a, b = np.array([3, 7, 100], dtype), np.array([9, 0, 3], dtype)
     np.testing.assert_array_equal(run(lambda a, b: a**b, a, b, dtype=dtype), a**b)
+    np.testing.assert_array_equal(run(lambda a: a * a, a, dtype=dtype, jit=False), a * a)
     np.testing.assert_array_equal(run(lambda a: -abs(a), a, dtype=dtype), -a)
     np.testing.assert_array_equal(run(lambda a, b: a / b, a, b, dtype=dtype)[::2], [0, 33])
     np.testing.assert_array_equal(run(lambda a, b: apply("fmod", a, b), a, b, dtype=dtype)[::2], [3, 1])

@@ -55,6 +55,7 @@ _INTEGER: dict[str, Kernel] = {
     **_FLOAT,
     "neg": _via_int64(tf.negative),
     "abs": lambda x: x if x.dtype.is_unsigned else tf.abs(x),
+    "mul": lambda x, y: (_via_int64(tf.multiply) if x is y else tf.multiply)(x, y),  # Grappler makes x * x a Square.
     "pow": _via_int64(tf.pow),
     "div": _without_trap(tf.truncatediv),
     "fmod": _without_trap(_via_int64(tf.truncatemod)),

@@ -32,10 +32,15 @@ def _after(before, compute):
         return compute()
 
 
-def _one_trip(block, types):
+def _opaque(number):
+    """The pass cannot tell its value, so a loop that counts up to it is not unrolled."""
+    return tf.raw_ops.DeepCopy(x=number)
+
+
+def _one_trip(block, types, trips):
     starts = [tf.zeros([1] * rank, dtype) for dtype, rank in types]
     shapes = [tf.TensorShape([]), *[tf.TensorShape([None] * rank) for _, rank in types]]
-    return tf.while_loop(lambda i, *_: i < 1, lambda i, *_: [i + 1, *block()], [0, *starts], shapes)[1:]
+    return tf.while_loop(lambda i, *_: i < trips, lambda i, *_: [i + 1, *block()], [0, *starts], shapes)[1:]
 
 
 def _unrecorded(tape, compute):
@@ -49,7 +54,7 @@ def _nested(block):
 
 
 _GLOBALS = {"tf": tf, "ipu": ipu, "whole_numbers": whole_numbers}
-_GLOBALS.update(after=_after, one_trip=_one_trip, nested=_nested, unrecorded=_unrecorded)
+_GLOBALS.update(after=_after, opaque=_opaque, one_trip=_one_trip, nested=_nested, unrecorded=_unrecorded)
 
 
 class Kind(enum.IntEnum):
@@ -468,7 +473,7 @@ def _gradient(w, y=None):
     name = f"g{len(w.program.lines)}"
     weights = f"tf.broadcast_to({dy}, tf.shape({y}))"
     text = f"tape.gradient({y}, [{', '.join(map(str, sources))}], {weights}, 'zero')"
-    after_control_flow = any("tf.cond" in line or "tf.while_loop" in line for line in w.program.lines)
+    after_control_flow = any(name in line for line in w.program.lines for name in ("tf.cond", "tf.while", "tf.scan"))
     w.statement(f"{name} = {_off_the_tape(w, text, after_control_flow)}")
     for i, x in enumerate(sources):
         gradient = w.define(f"tf.convert_to_tensor({name}[{i}])", [y, dy], Kind.CLOSE)
@@ -533,8 +538,23 @@ def _while_loop(w):
     fit = [v for v in w.program.variables if (v.shape, v.dtype, v.kind) == (y.shape, y.dtype, max(y.kind, v.kind))]
     if fit and (w.rounds_as_written or fit[-1].kind is not Kind.ROUNDED) and w.chance(0.5):
         body, y = f"{body} - {fit[-1]}.assign_add({y})", max(y, fit[-1], key=lambda value: value.kind)
-    loop = f"lambda i, h: i < {w.rng.randint(0, 3)}, lambda i, h: (i + 1, {body.format('h')}), (0, {x})"
+    trips = w.rng.choice([f"{w.rng.randint(0, 3)}", f"opaque({w.rng.randint(0, 3)})"])
+    loop = f"lambda i, h: i < {trips}, lambda i, h: (i + 1, {body.format('h')}), (0, {x})"
     w.define(_off_the_tape(w, f"tf.while_loop({loop})[1]", w.chance(0.6)), [x, y], kinked=True)
+
+
+def _recurrence(w):
+    """A loop over the first axis, which keeps its results, and what its gradient needs, in tensor lists."""
+    x = w.pick(_WIDE, ranks=(2, 3))
+    _require(0 < x.shape[0] <= 6 and not w.depth)
+    start, weight = w.operand(x.shape[1:], x.dtype), w.operand(x.shape[-1:] * 2, x.dtype)
+    product = f"tf.einsum('...i,ij->...j', h, {weight}) / {x.shape[-1]}"
+    cell = w.rng.choice([f"tf.tanh({product} + row)", "ipu.softsign(h * row) - h / 2"])
+    y = w.define(
+        f"tf.scan(lambda h, row: {cell}, {x}, {start}, reverse={w.chance(0.3)})", [x, start, weight], Kind.CLOSE
+    )
+    if w.chance(0.5):
+        _gradient(w, y)
 
 
 def _block(w):
@@ -551,7 +571,7 @@ def _block(w):
     names, block = f"[{', '.join(map(str, results))}]", f"block{start}_{w.depth}"
     calls = [
         f"tf.nest.flatten(tf.cond({_predicate(test)}, {block}, {block}))",
-        f"one_trip({block}, {[(x.dtype, x.rank) for x in results]})",
+        f"one_trip({block}, {[(x.dtype, x.rank) for x in results]}, {w.rng.choice(['1', 'opaque(1)'])})",
         f"nested({block})",
     ]
     body = [f"    {line}" for line in (*lines[start:], f"return {names}")]
@@ -563,5 +583,5 @@ STEPS = [
     *(_unary, _kinked, _rounding, _transcendental, _transcendental, _binary, _binary, _binary, _condition, _cast),
     *(_reshape, _reshape, _transpose, _slice, _join, _grow, _reduce, _reduce, _reduce, _row_op),
     *(_matmul, _matmul, _einsum, _convolution, _lookup, _dropout, _stock_only, _gradient, _gradient),
-    *(_assign, _assign, _read, _control_edge, _cond, _while_loop, _block, _block),
+    *(_assign, _assign, _read, _control_edge, _cond, _while_loop, _recurrence, _block, _block),
 ]

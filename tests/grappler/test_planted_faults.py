@@ -8,7 +8,7 @@ from tests.grappler import differential, random_graphs
 from tests.grappler.harness import needs_the_pass
 from tf_ipu_ops.custom_ops.cpu.codegen.function import Function
 from tf_ipu_ops.custom_ops.cpu.schedule import blocks, loop_fusion
-from tf_ipu_ops.grappler import emission, fusion, identities, inplace, patterns, pipeline
+from tf_ipu_ops.grappler import emission, fusion, identities, inplace, patterns, pipeline, unrolling
 from tf_ipu_ops.grappler.fusion import KernelNode
 
 pytestmark = needs_the_pass
@@ -23,6 +23,12 @@ def loses_a_sign(graph):
 def bypasses_a_negation(graph):
     for node in graph:
         node.inputs = [x.node.inputs[0] if x.node.op == "Neg" else x for x in node.inputs]
+
+
+def skips_an_iteration(graph):
+    for node in graph:
+        if node.op == "Sub" and node.inputs[0].node.source is node.source:
+            node.inputs[0] = node.inputs[0].node.inputs[0]
 
 
 def mixes_up_two_operands(graph):
@@ -49,6 +55,7 @@ def forgets_what_the_fallback_does(graph):
 AFTER_A_PASS = {
     patterns.rewrite_patterns: (loses_a_sign, "transcendental gradient"),
     identities.bypass: (bypasses_a_negation, "unary"),
+    unrolling.unroll_loops: (skips_an_iteration, "while_loop"),
     fusion.fuse: (mixes_up_two_operands, "binary"),
     inplace.select_in_place: (overwrites_whatever_fits, "stock_only slice binary"),
     emission.compile_kernels: (forgets_what_the_fallback_does, "binary"),

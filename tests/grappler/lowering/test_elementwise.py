@@ -14,6 +14,7 @@ from tests.grappler.lowering.cases import (
     every_variant,
     with_gradients,
 )
+from tf_ipu_ops.custom_ops.cpu import target
 
 pytestmark = needs_the_pass
 
@@ -63,9 +64,18 @@ def test_an_unknown_size_may_turn_out_to_broadcast_or_to_be_empty(shapes):
 
 def test_constants_keep_every_bit():
     def fn(x, i):
-        return (x * -0.0) * 1.0, (i + tf.constant([2**62 + 1], "int64")) // (2**53 + 1)
+        return (x * tf.constant([-0.0])) * 1.0, (i + tf.constant([2**62 + 1], "int64")) // (2**53 + 1)
 
     arguments = whole_numbers((9,)), whole_numbers((9,), "int64")
     optimized = Optimized(fn)
     assert bits(optimized(*arguments)) == bits(fn(*arguments))
     assert {"Mul", "FloorDiv"} <= optimized.fused_ops
+
+
+def test_results_too_large_for_the_cache():
+    def fn(x):
+        return x * 2 + 1, x * x
+
+    optimized, x = Optimized(fn), real_numbers((3_500_003,))
+    assert bits(optimized(x)) == bits(fn(x))
+    assert ("nontemporal" in optimized.report.kernels[0].source) == target.host().is_x86

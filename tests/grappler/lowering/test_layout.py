@@ -54,6 +54,8 @@ CASES = [
     Case("ConcatV2", lambda x: tf.concat([x, tf.zeros([0, 3])], 0), [(4, 3)]),
     Case("ConcatV2 Slice", with_gradients(lambda x, y: tf.concat([x, y], 1)), [(N, 3), (N, 4)]),
     Case("Pack", lambda x, y: [tf.stack([x, y], axis) for axis in (0, 1, -1)], [(N, 9), (N, 9)]),
+    Case("Pack Unpack", lambda x, y: [2 * part for part in tf.unstack(tf.stack([-x, y], 1), axis=1)], [(N, 9), (N, 9)]),
+    Case("ConcatV2 SplitV", lambda x, y: tf.split(tf.concat([-x, y], 1)[:, ::-1], [4, 2, 2], 1), [(N, 4), (N, 4)]),
     Case("Split", lambda x: tf.split(x, 4, 1), [(N, 28)], ("float32", "float16")),
     Case("SplitV", lambda x: tf.split(x, [1, -1, 3], -1), [(N, 2, 11)]),
     Case("Unpack", lambda x: tf.unstack(x, axis=1), [(N, 3, 10)]),

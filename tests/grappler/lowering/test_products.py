@@ -3,6 +3,7 @@ from __future__ import annotations
 import pytest
 import tensorflow as tf
 
+import tf_ipu_ops as ipu
 from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers, whole_numbers
 from tests.grappler.lowering.cases import (
     WIDE,
@@ -31,6 +32,20 @@ def two_layers(x, w, bias, v):
     return tf.nn.relu(tf.nn.bias_add(x @ w, bias)) @ v
 
 
+def shared_weight(x, w, bias):
+    """The terms of each gradient share one accumulator."""
+    for _ in range(3):
+        x = tf.nn.bias_add(x @ w, bias) % 3 - 1
+    return x
+
+
+def sums_with_other_uses(x, y):
+    """A sum cannot share an accumulator if it is fetched, added twice, subtracted or ignored."""
+    a, b, c, d = (tf.matmul(u, v, transpose_a=True) for u, v in ((x, x), (x, y), (y, x), (y, y)))
+    p, q, r, s = (tf.reduce_sum(u, 0) for u in (x, y, x * y, x - y))
+    return a, a + b, c + c + d, p - q, ipu.elementwise(lambda u, v: u + 1)(r, s)
+
+
 CASES = [
     *(Case("MatMul", matmul(), [(N, 13), (13, columns)]) for columns in (1, 3, 16, 50, 64, 131)),
     Case("MatMul", matmul(), [(N, 1), (1, 9)]),
@@ -43,6 +58,10 @@ CASES = [
     Case("MatMul", matmul(), [(5, N), (N, 18)]),
     Case("MatMul", matmul(), [(N, 1100), (1100, 20)]),
     Case("MatMul", with_gradients(matmul()), [(N, 300), (300, 470)]),
+    Case("MatMul", with_gradients(matmul()), [(40, 520), (520, 512)], WIDE),
+    Case("MatMul", matmul(transpose_b=True), [(17, 3000), (50, 3000)]),
+    Case("MatMul AddN", with_gradients(shared_weight), [(N, 12), (12, 12), (12,)]),
+    Case("MatMul Sum", sums_with_other_uses, [(N, 12), (N, 12)]),
     Case("MatMul", matmul(transpose_b=True), [(1, 40), (33, 40)]),
     Case("MatMul BiasAdd Relu", with_gradients(two_layers), [(37, 11), (11, 20), (20,), (20, 3)]),
     Case("BatchMatMulV2", with_gradients(matmul()), [(N, 2, 9, 5), (N, 2, 5, 17)], WIDE),

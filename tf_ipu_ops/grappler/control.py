@@ -25,6 +25,8 @@ _REHEARSAL_ATTRIBUTE = "_ipu_rehearsal"
 """The shim cancels a function that has it, once the pass has seen that function."""
 _PROCESS = uuid.uuid4().hex
 """Marks travel with exports. Those of another process mean nothing here."""
+_ITERATOR_PREFIX = "__inference__remote_"
+"""A distributed dataset makes several such functions in every epoch, which would crowd the user's out of `reports`."""
 
 _everywhere: Options | None = None
 _reports: collections.deque[Report] = collections.deque(maxlen=64)
@@ -148,7 +150,7 @@ def _handle(graph: Graph, function: str) -> graph_pb2.GraphDef | None:
     if ticket:
         _explained[ticket] = report
         return None
-    if options is not PACKAGE_OPS_ONLY:
+    if options is not PACKAGE_OPS_ONLY and not function.startswith(_ITERATOR_PREFIX):
         remember(report)
     return None if report.graph_def is graph.definition else report.graph_def
 

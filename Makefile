@@ -10,7 +10,7 @@ UV := $(BIN)/uv
 MAIN := .venv/.installed
 BENCH := .venv/.installed-bench
 
-.PHONY: demo test test-ipu bench fuzz wheel lint setup clean
+.PHONY: demo test test-ipu bench fuzz asan wheel lint setup clean
 
 demo: setup
 	$(BIN)/python examples/train_digits.py $(ARGS)
@@ -26,6 +26,14 @@ bench: setup $(BENCH)
 
 fuzz: setup
 	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(BIN)/python -m pytest -m hypothesis --hypothesis-profile fuzz --timeout 0 -n $(JOBS) $(ARGS)
+
+# Headers must not see the sanitizer, or their classes differ from TensorFlow's. Without oneDNN, tensors come from malloc.
+asan: export CXXFLAGS += -fsanitize=address -U__SANITIZE_ADDRESS__ -fno-omit-frame-pointer
+asan: export XDG_CACHE_HOME = $(CURDIR)/build/asan
+asan: setup
+	$(BIN)/python -c 'from tf_ipu_ops.custom_ops.cpu import build; build.shim_path()'
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m pytest --capture sys $(or $(ARGS),tests/grappler)
 
 wheel: setup
 	shim=$$($(BIN)/python -c 'from tf_ipu_ops.custom_ops.cpu import build; print(build.shim_path())') && \

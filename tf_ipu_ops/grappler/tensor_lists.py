@@ -6,7 +6,7 @@ The list's own ops are left in place. They vanish if nothing that this could not
 from __future__ import annotations
 
 import math
-from typing import Optional, Sequence, Tuple
+from typing import Any, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -44,12 +44,19 @@ class _Lists:
         """How many elements each list may hold."""
         self.items: dict[Output, _Items] = {}
         self.replaced: dict[Output, Output] = {}
+        self.open_ended: set[Output] = set()
+        taken = (self.counter.integer(node.inputs[1]) for node in graph if node.op == "TensorListGetItem")
+        self.longest = min(len(graph.nodes), 1 + max((index or 0 for index in taken), default=0))
 
     def visit(self, node: Node) -> None:
         sources = [self.items.get(x) for x in node.inputs if x.type.dtype == "variant"]
         known = [items for items in sources if items is not None]
         if not node.inputs or len(known) < len(sources) or node.attribute("element_dtype") == "variant":
             return
+        if not self.open_ended.isdisjoint(node.inputs):
+            if node.op not in ("Identity", "TensorListGetItem", "TensorListSetItem"):
+                return
+            self.open_ended.update([node.output()] if node.op != "TensorListGetItem" else ())
         items = self._after(node, *known) if known else self._created(node)
         limit = self.counter.integer(node.inputs[1]) if node.op == "EmptyTensorList" else None
         room = limit if limit is not None and limit >= 0 else self.room.get(node.inputs[0], math.inf)
@@ -62,13 +69,29 @@ class _Lists:
         if node.op == "TensorListReserve":
             count = self.counter.integer(node.inputs[1])
             return None if count is None or count < 0 else (None,) * count
-        stacked = node.inputs[0] if node.op == "TensorListFromTensor" else None
-        proven = stacked and stacked.node.inferred[stacked.index]
-        if stacked is None or not proven or not proven[0]:
+        if node.op != "TensorListFromTensor":
             return None
-        element = TensorType(stacked.type.dtype, (stacked.type.shape or ())[1:])
-        unpack = self._add(node, "Unpack", [stacked], [element] * proven[0], num=proven[0], axis=0)
-        return tuple(map(unpack.output, range(proven[0])))
+        stacked = node.inputs[0]
+        count, *rest = stacked.type.shape or (None,)
+        element = TensorType(stacked.type.dtype, tuple(rest) if stacked.type.shape else None)
+        if isinstance(count, int):
+            unpack = self._add(node, "Unpack", [stacked], [element] * count, num=count, axis=0) if count else None
+            return unpack and tuple(map(unpack.output, range(count)))
+        # Its length is unknown, so it is good for nothing but taking elements, each of which checks its own index.
+        self.open_ended.add(node.output())
+        return tuple(self._element(node, stacked, i, element) for i in range(self.longest))
+
+    def _element(self, node: Node, stacked: Output, index: int, element: TensorType) -> Output:
+        bounds = [self._constant(node, [number]) for number in (index, index + 1, 1)]
+        return self._add(
+            node, "StridedSlice", [stacked, *bounds], [element], Index=tf.int32, shrink_axis_mask=1
+        ).output()
+
+    def _constant(self, node: Node, value: Any) -> Output:
+        made = constant_node(self._name(node), node.device, TensorType("int32", np.shape(value), np.array(value)))
+        made.controls = dict(node.controls)
+        self.graph.nodes.append(made)
+        return made.output()
 
     def _after(self, node: Node, items: _Items, *others: _Items) -> _Items | None:
         """The list that `node` returns, if it returns one. What else it returns is noted in `replaced`."""
@@ -86,10 +109,7 @@ class _Lists:
             self.replaced[node.output(1)] = items[-1]
             return items[:-1]
         if op == "Length":
-            count = constant_node(self._name(node), node.device, TensorType("int32", (), np.array(len(items))))
-            count.controls = dict(node.controls)
-            self.graph.nodes.append(count)
-            self.replaced[node.output()] = count.output()
+            self.replaced[node.output()] = self._constant(node, len(items))
         elif op == "Stack" and any(items) and node.attribute("num_elements", -1) in (-1, len(items)):
             filled = [x or self._zeros(node, items) for x in items]
             self.replaced[node.output()] = self._add(node, "Pack", filled, node.types, N=len(items), axis=0).output()
@@ -113,7 +133,7 @@ class _Lists:
         return self.graph.unique_name(node.name)
 
     def _add(
-        self, node: Node, op: str, inputs: Sequence[Output], types: Sequence[TensorType], **attributes: int
+        self, node: Node, op: str, inputs: Sequence[Output], types: Sequence[TensorType], **attributes: Any
     ) -> Node:
         made = node.derive(self._name(node), op, inputs, types, T=tf.as_dtype(types[0].dtype), **attributes)
         self.graph.nodes.append(made)

@@ -13,6 +13,7 @@ from tests.grappler.lowering import (
     test_convolutions,
     test_elementwise,
     test_layout,
+    test_pooling,
     test_products,
     test_random,
     test_reductions,
@@ -25,7 +26,16 @@ from tf_ipu_ops.grappler.lowering import RULES
 from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
 
 pytestmark = needs_the_pass
-TABLES = (test_convolutions, test_elementwise, test_layout, test_products, test_random, test_reductions, test_shapes)
+TABLES = (
+    test_convolutions,
+    test_elementwise,
+    test_layout,
+    test_pooling,
+    test_products,
+    test_random,
+    test_reductions,
+    test_shapes,
+)
 CASES = [case for table in TABLES for case in table.CASES]
 IDENTITIES = ("Identity", "StopGradient", "PreventGradient")
 

@@ -6,6 +6,7 @@ from tf_ipu_ops.grappler.lowering import (  # noqa: F401  Importing a family reg
     convolutions,
     elementwise,
     layout,
+    pooling,
     products,
     random,
     reductions,

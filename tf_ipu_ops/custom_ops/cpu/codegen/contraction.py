@@ -105,7 +105,7 @@ class _Tiles:
         whole = function.round_down(self.sizes[self.down], height)
         tiles("0", whole, height)
         if sizes.divide(size, height) is None:
-            tiles(whole, self.sizes[self.down], 1)
+            tiles(whole, self.sizes[self.down], size % height if isinstance(size, int) else 1)
 
     def _tile(self, pointers: Sequence[Pointer], rows: int, masks: Sequence[str | None]) -> None:
         function, kind = self.function, llvm.vector_type(self.dtype, self.lanes)

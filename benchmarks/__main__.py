@@ -63,7 +63,8 @@ def write_docs(folder: Path) -> None:
     sections = {"machine": results.pop("machine")}
     for name, rows in results.items():
         suite = _suite(name)
-        sections[name] = f"{suite.caption}\n\n{suite.table({case: rows[case] for case in suite.cases if case in rows})}"
+        table = suite.table({case: rows[case] for case in suite.cases if case in rows}, suite.publishes_rows)
+        sections[name] = f"{suite.caption}\n\n{table}"
     if "models" in results:
         publish.chart(results["models"], folder / "performance.png")
     for page in folder.glob("*.md"):

@@ -105,4 +105,5 @@ SUITE = Suite(
         "composite gradient traced 4M",
     ),
     seconds=0.1,
+    publishes_rows=False,
 )

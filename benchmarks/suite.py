@@ -43,14 +43,17 @@ class Suite:
     ratios: Sequence[Ratio] = (VS_STOCK, VS_BETTER)
     groups: Sequence[str] = ("",)
     seconds: float = 1.0
+    publishes_rows: bool = True
+    """If false, the manual gets only the table's last lines."""
 
-    def table(self, rows: Mapping[str, Row]) -> str:
+    def table(self, rows: Mapping[str, Row], with_rows: bool = True) -> str:
         """`rows` as Markdown."""
-        columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+        listed = rows if with_rows else {}
+        columns = list(dict.fromkeys(column for row in listed.values() for column in row))
         ratios = [ratio for ratio in self.ratios if any(ratio.of(row) for row in rows.values())]
         lines = [
             [name, *(figure(row.get(column)) for column in columns), *(_times(ratio.of(row)) for ratio in ratios)]
-            for name, row in rows.items()
+            for name, row in listed.items()
         ]
         for group in self.groups:
             members = [row for name, row in rows.items() if matches(name, group)]

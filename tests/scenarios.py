@@ -274,6 +274,7 @@ def in_child(job):
 
 def forks():
     """TensorFlow's thread pools do not survive a fork, so only a child forked before any op can call functions."""
+    tf.config.threading.set_intra_op_parallelism_threads(2)
     ipu.enable()
     in_child(first_call)
 
@@ -299,6 +300,10 @@ def forks():
             in_child(eager_op)
             thread.join()
     first_call()
+
+    # Nothing empties the child's pool, whose queues hold 1024 jobs each. After that a job runs on its caller.
+    x = tf.constant(X)
+    in_child(lambda: [ipu.gelu(x).shape for _ in range(3000)])
 
 
 def exit_with_work_in_flight():

@@ -33,7 +33,8 @@ class Team {
     board.members = std::min<int64_t>(chunks, pool_->NumThreads());
     board.taken = std::vector<std::atomic<bool>>(chunks);
     board.posted += chunks;
-    while (board.helpers < board.members - 1) {
+    // Counted beforehand: a full pool runs the helper here and now, and it has left again by the next turn.
+    for (int64_t missing = board.members - 1 - board.helpers; missing > 0; --missing) {
       pool_->Schedule([board = board_, member = ++board.helpers] { board->Help(member); });
     }
     while (board.RunChunk(0)) {

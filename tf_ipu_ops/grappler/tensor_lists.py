@@ -72,11 +72,13 @@ class _Lists:
         if node.op != "TensorListFromTensor":
             return None
         stacked = node.inputs[0]
-        count, *rest = stacked.type.shape or (None,)
-        element = TensorType(stacked.type.dtype, tuple(rest) if stacked.type.shape else None)
-        if isinstance(count, int):
-            unpack = self._add(node, "Unpack", [stacked], [element] * count, num=count, axis=0) if count else None
-            return unpack and tuple(map(unpack.output, range(count)))
+        shape = stacked.type.shape
+        element = TensorType(stacked.type.dtype, shape[1:] if shape else None)
+        if shape and isinstance(shape[0], int):
+            if not shape[0]:
+                return None
+            unpack = self._add(node, "Unpack", [stacked], [element] * shape[0], num=shape[0], axis=0)
+            return tuple(map(unpack.output, range(shape[0])))
         # Its length is unknown, so it is good for nothing but taking elements, each of which checks its own index.
         self.open_ended.add(node.output())
         return tuple(self._element(node, stacked, i, element) for i in range(self.longest))

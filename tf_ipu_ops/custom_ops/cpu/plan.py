@@ -8,6 +8,7 @@ import enum
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
+from tensorflow.core.framework import attr_value_pb2
 
 from tf_ipu_ops.custom_ops.cpu import codegen, jit, runtime, target
 from tf_ipu_ops.custom_ops.cpu.codegen.function import ROWS, itemsize
@@ -17,6 +18,8 @@ from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import POSITIONS, Buffer, Kernel, Tensor
 from tf_ipu_ops.ir.sizes import Dim
 
+_PackedIntegers = attr_value_pb2.AttrValue.ListValue
+"""A compact encoding matters, since TensorFlow copies and hashes an eager op's attributes on every call."""
 _LINE = 64
 _ARENA_BYTES = 4096
 """Temporaries up to this size share one allocation."""
@@ -32,13 +35,13 @@ class _Slot(NamedTuple):
     """The byte offset of a constant or in the arena; or the slot that an allocated one may overwrite."""
 
 
-def _flatten(record: Any, addresses: Mapping[str, int], words: array.array[int]) -> None:
+def _flatten(record: Any, addresses: Mapping[str, int], words: list[int]) -> None:
     """A tuple is a struct, a list is a vector, which starts with its length, and a function's text is its address."""
     if isinstance(record, list):
         words.append(len(record))
     for field in record:
         if isinstance(field, int):
-            words.append(field)
+            words.append(int(field))
         elif isinstance(field, str):
             words.append(addresses[field])
         else:
@@ -51,9 +54,9 @@ def link(plans: Sequence[Plan]) -> list[bytes]:
     addresses = dict(zip(texts, jit.load(texts)))
     attributes = []
     for plan in plans:
-        words = array.array("q")
+        words: list[int] = []
         _flatten(plan.record, addresses, words)
-        attributes.append(runtime.seal(words.tobytes()))
+        attributes.append(runtime.seal(_PackedIntegers(i=words).SerializeToString()))
     return attributes
 
 

@@ -6,7 +6,7 @@ import collections
 from typing import Iterator, NamedTuple, Sequence
 
 from tf_ipu_ops.custom_ops.cpu.schedule import rows
-from tf_ipu_ops.custom_ops.cpu.schedule.phases import Phase, fellow_readers, shared_rows
+from tf_ipu_ops.custom_ops.cpu.schedule.phases import Phase, fellow_readers, in_dependency_order, shared_rows
 from tf_ipu_ops.ir import convex, sizes
 from tf_ipu_ops.ir.formula import Expr, placeholder, substitute
 from tf_ipu_ops.ir.kernel import Access, Buffer, Kernel, Map, Stage, Store, writers
@@ -55,9 +55,7 @@ def _fuse_phase(phase: Phase, readers: dict[Buffer, set[Stage | None]]) -> Phase
         inside = {original[stage] for stage in members}
         kept = {write.buffer for stage in members for write in stage.writes if readers[write.buffer] - inside}
         fused.append(_merged(members, nest.loops, kept) if len(members) > 1 else members[0])
-    written = writers(fused)
-    parents = {stage: [w for read in stage.reads for w, _ in written.get(read.buffer, ())] for stage in fused}
-    return Phase(convex.topological_order(parents), phase.factors)
+    return Phase(in_dependency_order(fused), phase.factors)
 
 
 def _passes_in_registers(writer: Stage, write: Access, reader: Stage, read: Access) -> bool:

@@ -88,6 +88,13 @@ def form_phases(stages: Sequence[Stage], threads: int, trains: bool) -> list[Pha
     return [Phase(members, state.factors) for members, state in groups]
 
 
+def in_dependency_order(stages: Sequence[Stage]) -> list[Stage]:
+    written = writers(stages)
+    return convex.topological_order(
+        {stage: [writer for read in stage.reads for writer, _ in written.get(read.buffer, ())] for stage in stages}
+    )
+
+
 def in_order(phases: Sequence[Phase], kernel: Kernel) -> list[Phase]:
     """Checks come first, and a variable's readers before its update, so that memory can be overwritten."""
     producers, readers = collections.defaultdict(set), collections.defaultdict(set)

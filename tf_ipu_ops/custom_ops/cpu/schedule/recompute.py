@@ -6,7 +6,7 @@ import dataclasses
 from typing import Sequence
 
 from tf_ipu_ops.custom_ops.cpu.schedule import rows
-from tf_ipu_ops.custom_ops.cpu.schedule.phases import Phase, shared_rows
+from tf_ipu_ops.custom_ops.cpu.schedule.phases import Phase, in_dependency_order, shared_rows
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import Access, Buffer, Kernel, Map, Stage, live_stages, writers
 
@@ -85,10 +85,9 @@ def _inserted(
     for i, stage in enumerate(stages):
         if any(read.buffer in new for read in stage.reads):
             stages[i], first_reader = dataclasses.replace(stage, reads=private(stage.reads)), min(first_reader, i)
+    stages[first_reader:first_reader] = added
+    stages = in_dependency_order(stages)
     own = set(copies.values())
-    # Earlier copies read nothing of this phase's but each other, so they can all move up too.
-    earlier = [stage for stage in stages[first_reader:] if stage.writes[0].buffer in own]
-    stages[first_reader:] = [*earlier, *added, *(stage for stage in stages[first_reader:] if stage not in earlier)]
 
     factors = phase.factors
     copied = writers(stage for stage in stages if stage.writes[0].buffer in own)

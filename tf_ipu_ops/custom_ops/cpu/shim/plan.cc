@@ -4,6 +4,7 @@
 #include <cstring>
 #include <random>
 
+#include "tensorflow/core/framework/attr_value.pb.h"
 #include "tensorflow/core/platform/hash.h"
 
 namespace ipu {
@@ -24,7 +25,7 @@ Digest Seal(absl::string_view words) {
 
 class Reader {
  public:
-  explicit Reader(const char* words) : next_(words) {}
+  explicit Reader(const int64_t* words) : next_(words) {}
 
   template <class... Fields>
   void operator()(Fields&... fields) {
@@ -32,10 +33,7 @@ class Reader {
   }
 
  private:
-  void Read(int64_t& x) {
-    std::memcpy(&x, next_, sizeof x);
-    next_ += sizeof x;
-  }
+  void Read(int64_t& x) { x = *next_++; }
   template <class T>
   void Read(std::vector<T>& items) {
     int64_t count;
@@ -55,7 +53,7 @@ class Reader {
             x.release, x.checks, x.prologue, x.steps);
   }
 
-  const char* next_;
+  const int64_t* next_;
 };
 
 }  // namespace
@@ -64,8 +62,10 @@ absl::Status ParsePlan(absl::string_view sealed, Plan* plan) {
   if (sealed.size() > kSealBytes) {
     const absl::string_view words = sealed.substr(0, sealed.size() - kSealBytes);
     const Digest seal = Seal(words);
-    if (std::memcmp(&seal, sealed.data() + words.size(), kSealBytes) == 0) {
-      Reader read(words.data());
+    tensorflow::AttrValue::ListValue list;
+    if (std::memcmp(&seal, sealed.data() + words.size(), kSealBytes) == 0 &&
+        list.ParseFromArray(words.data(), words.size())) {
+      Reader read(list.i().data());
       read(plan->symbols, plan->arena_bytes, plan->inputs, plan->variables, plan->slots, plan->phases, plan->outputs,
            plan->assigned, plan->constants);
       return absl::OkStatus();

@@ -5,25 +5,21 @@ from __future__ import annotations
 import collections
 import dataclasses
 import posixpath
-from typing import Mapping, Sequence
+import re
+from typing import Sequence
 
 from tf_ipu_ops.custom_ops.cpu import schedule
 from tf_ipu_ops.custom_ops.cpu.schedule.blocks import BlockedPhase
 from tf_ipu_ops.custom_ops.cpu.schedule.memory import Memory
-from tf_ipu_ops.grappler import branches, inference, regions
+from tf_ipu_ops.grappler import branches, costs, inference, regions
 from tf_ipu_ops.grappler.graph import Graph, Node, Output
 from tf_ipu_ops.grappler.inference import Analysis
 from tf_ipu_ops.grappler.lowering import Declined, Lowering
 from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
 from tf_ipu_ops.grappler.report import Refusal, Report
-from tf_ipu_ops.ir.kernel import Buffer, Contraction, Kernel
+from tf_ipu_ops.ir.kernel import Buffer, Kernel
 from tf_ipu_ops.ir.views import View
-
-_HEAVY_COST = 8
-"""From this many instructions an element, generated code beats TensorFlow's even for a single op."""
-_WORTHWHILE_CYCLES = 2000
-_QUIET_OPS = ("Identity", "NoOp", "ReadVariableOp", "GatherV2")
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -41,7 +37,7 @@ class KernelNode(Node):
     @property
     def single_op(self) -> MarkedNode | None:
         """The package op that it stands for, if it is nothing more."""
-        working = [node for node in self.members if node.op not in _QUIET_OPS]
+        working = [node for node in self.members if node.op not in costs.FREE_OPS]
         return working[0] if len(working) == 1 and isinstance(working[0], MarkedNode) else None
 
 
@@ -56,14 +52,14 @@ def fuse(graph: Graph, options: Options, report: Report) -> None:
     else:
         found = [[node] for node in analysis.stages if isinstance(node, MarkedNode) and not node.is_pattern]
     for node, reason in analysis.refusals.items():
-        if node.op not in _QUIET_OPS and (options.fuse or isinstance(node, MarkedNode)):
+        if node.op not in costs.FREE_OPS and (options.fuse or isinstance(node, MarkedNode)):
             report.declined.append(Refusal(node.name, reason))
 
     kernels: dict[Node, Node] = {}
     outputs: dict[Output, Output] = {}
     for members in found:
         try:
-            _require_gain(members, analysis)
+            costs.require_gain(members, analysis)
             node = _kernel_node(graph, members, analysis)
         except Declined as refusal:
             report.declined.extend(Refusal(node.name, str(refusal)) for node in members if analysis.stages[node])
@@ -73,22 +69,8 @@ def fuse(graph: Graph, options: Options, report: Report) -> None:
         graph.nodes += [
             Node(m.name, "NoOp", m.device, controls={node: None}) for m in members if m.name in graph.required
         ]
-    report.stock_share = _stock_share(graph, analysis, kernels)
+    report.stock_share = costs.stock_share(graph, analysis, kernels)
     graph.substitute(kernels, outputs)
-
-
-def _require_gain(members: Sequence[Node], analysis: Analysis) -> None:
-    working = [node for node in members if analysis.stages[node]]
-    if any(isinstance(node, MarkedNode) for node in working):
-        return
-    stages = [stage for node in working for stage in analysis.stages[node]]
-    is_large = sum(analysis.cycles[node] for node in working) >= _WORTHWHILE_CYCLES
-    if len(working) == 1 and any(stage.cost >= _HEAVY_COST or isinstance(stage, Contraction) for stage in stages):
-        return
-    if len(working) < 2:
-        raise Declined("there is nothing beside it to fuse it with")
-    if len(working) < 4 and not is_large and not any(stage.loops for stage in stages):
-        raise Declined("it is too small to gain")
 
 
 def _kernel_node(graph: Graph, members: Sequence[Node], analysis: Analysis) -> KernelNode:
@@ -136,23 +118,7 @@ def _name(graph: Graph, members: Sequence[Node], analysis: Analysis) -> str:
         return working[0].name
     work: collections.Counter[str] = collections.Counter()
     for node in working:
-        work[node.table_name if isinstance(node, MarkedNode) and node.table_name.isalnum() else node.op] += (
-            analysis.cycles[node]
-        )
+        label = node.table_name if isinstance(node, MarkedNode) else node.op
+        work[re.sub(r"[^A-Za-z0-9]", "", label)] += analysis.cycles[node]
     scope = posixpath.commonpath([posixpath.dirname(node.name) for node in working])
     return graph.unique_name(f"{scope}/fused_{'_'.join(op for op, _ in work.most_common(3))}".lstrip("/"))
-
-
-def _stock_share(graph: Graph, analysis: Analysis, fused: Mapping[Node, Node]) -> float:
-    work = {node: analysis.cycles[node] if node in analysis.stages else _stock_cycles(node) for node in graph}
-    return sum(cycles for node, cycles in work.items() if node not in fused) / max(1, sum(work.values()))
-
-
-def _stock_cycles(node: Node) -> float:
-    """A product does as many multiplications as the geometric mean of its three matrices implies."""
-    if node.op in ("_Arg", "_Retval", "Const", *_QUIET_OPS[:3], *inference.PASSES_ON, "NextIteration"):
-        return 0
-    elements = sorted(tensor.bytes / 4 for tensor in (*(x.type for x in node.inputs), *node.types))
-    if len(elements) >= 3 and any(word in node.op for word in ("MatMul", "Einsum", "Conv")):
-        return float((elements[-1] * elements[-2] * elements[-3]) ** 0.5 / 16)
-    return sum(output.bytes for output in node.types) / 8

@@ -104,8 +104,12 @@ class _Tiles:
 
         whole = function.round_down(self.sizes[self.down], height)
         tiles("0", whole, height)
-        if sizes.divide(size, height) is None:
-            tiles(whole, self.sizes[self.down], size % height if isinstance(size, int) else 1)
+        if size == height:
+            return
+        # Single rows of a wide tile keep the units busy, and serve any size. Those of a narrow one would not.
+        rest = size % height if isinstance(size, int) and len(masks) <= 2 else 1
+        if rest:
+            tiles(whole, self.sizes[self.down], rest)
 
     def _tile(self, pointers: Sequence[Pointer], rows: int, masks: Sequence[str | None]) -> None:
         function, kind = self.function, llvm.vector_type(self.dtype, self.lanes)

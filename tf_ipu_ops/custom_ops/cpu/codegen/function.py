@@ -109,9 +109,7 @@ class Function:
             inside(index)
             return ()
 
-        self.choose(
-            self.body.value(f"icmp slt i64 {start}, {stop}"), (), lambda: self.loop(start, stop, step, (), iteration)
-        )
+        self.when(self.body.value(f"icmp slt i64 {start}, {stop}"), lambda: self.loop(start, stop, step, (), iteration))
 
     def round_down(self, number: str, multiple: int) -> str:
         return self.body.value(f"sub i64 {number}, {self.body.value(f'urem i64 {number}, {multiple}')}")

@@ -16,8 +16,9 @@ def generate(function: Function, stage: SegmentSum) -> None:
     lanes = function.target.vector_bytes // dtypes.ITEMSIZE[out.buffer.dtype]
     kind, label_type = llvm.vector_type(out.buffer.dtype, lanes), llvm.scalar_type(labels.buffer.dtype)
     rows, count, width = (function.number(size) for size in (*(stage.loops or (1,)), stage.count, stage.width))
+    is_narrow = label_type != "i64"
     first = body.value(f"ptrtoint ptr {position.address} to {label_type}")
-    limit = body.value(f"ptrtoint ptr {body.value(f'inttoptr i64 {rows} to ptr')} to {label_type}")
+    limit = body.value(f"trunc i64 {rows} to {label_type}") if is_narrow else rows
 
     def update(target: Pointer, length: str, source: Pointer | None) -> None:
         """Adds `source` to `target`, or clears it."""
@@ -39,7 +40,7 @@ def generate(function: Function, stage: SegmentSum) -> None:
         row = body.value(f"sub {label_type} {label}, {first}")
 
         def add() -> None:
-            wide = body.value(f"ptrtoint ptr {body.value(f'inttoptr {label_type} {row} to ptr')} to i64")
+            wide = body.value(f"zext {label_type} {row} to i64") if is_narrow else row
             update(function.advance(out, wide, width), width, function.advance(data, index, width))
 
         function.when(body.value(f"icmp ult {label_type} {row}, {limit}"), add)

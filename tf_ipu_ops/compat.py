@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import inspect
 from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
@@ -13,7 +14,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.distribute import device_util, distribute_lib
-from tensorflow.python.eager import context, core, execute
+from tensorflow.python.eager import context, core, def_function, execute
 from tensorflow.python.framework import function_def_to_graph, ops
 from tensorflow.python.ops import gen_array_ops, resource_variable_ops
 from tensorflow.python.saved_model import save_context
@@ -261,3 +262,24 @@ def autograph(function: Any) -> Any:
     """`function` as `tf.function` would convert it, for a caller that is not itself converted."""
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
     return autograph_api.tf_convert(lambda *args, **kwargs: function(*args, **kwargs), enabled, user_requested=True)
+
+
+def tracing_settings(function: Any) -> dict[str, Any]:
+    """The arguments of `tf.function` that decide when `function` is traced again."""
+    relaxes = "reduce_retracing" if TF_VERSION >= (2, 9) else "experimental_relax_shapes"
+    return {
+        "input_signature": getattr(function, "input_signature", None),
+        relaxes: getattr(function, f"_{relaxes}", False),
+    }
+
+
+def traced_body(function: Any) -> Any:
+    """What a new `tf.function` must call to take the place of `function`.
+
+    A `tf.function` in a class body is opened up, as only the outermost one is bound to each instance. One that is
+    loaded, already bound or compiled by XLA is more than its Python function, and is called whole.
+    """
+    is_bound = inspect.ismethod(inspect.unwrap(function, stop=inspect.ismethod))
+    if type(function) is not def_function.Function or is_bound or function._jit_compile:
+        return autograph(function)
+    return autograph(function.python_function) if function._autograph else function.python_function

@@ -66,15 +66,23 @@ def _set_everywhere(options: Options | None) -> None:
         hook.want_every_function(options is not None)
 
 
-def optimize(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
+def optimize(fn: Callable[..., Any] | None = None, *, input_signature: Any = None, **options: Any) -> Any:
     """`fn` as a `tf.function` with the pass. It is also a decorator, with or without options.
 
     Args:
-        fn: A Python function, a `tf.function` or a Keras model.
+        fn: A Python function or method, a `tf.function`, whose settings are kept, or a Keras model.
+        input_signature: As for `tf.function`.
         **options: `fuse`, `inplace`, `patterns` and `inplace_priorities`.
     """
     parsed = Options.parse("optimize", options)
-    return functools.partial(optimize, **options) if fn is None else _marked_function("optimize", fn, parsed)
+    if fn is None:
+        return functools.partial(optimize, input_signature=input_signature, **options)
+    if not callable(fn):
+        raise TypeError(f"optimize needs a function or a model. Received: {fn!r}")
+    settings = compat.tracing_settings(fn)
+    if input_signature is not None:
+        settings["input_signature"] = input_signature
+    return tf.function(_marked(fn, compat.traced_body(fn), parsed), autograph=False, **settings)
 
 
 def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | None) -> Report:
@@ -83,7 +91,8 @@ def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | N
     With no `options`, those apply that `fn` was optimized with, or else `enable`'s, or else the defaults.
     """
     ticket = uuid.uuid4().hex
-    function = _marked_function("explain", fn, options, ticket)
+    marked = _marked(fn, compat.autograph(fn), options, ticket)
+    function = tf.function(marked, autograph=False, **compat.tracing_settings(fn))
     if not _start():
         return Report(function.python_function.__name__)
     eagerly = tf.config.functions_run_eagerly()
@@ -105,19 +114,18 @@ def remember(report: Report) -> None:
     _reports.append(report)
 
 
-def _marked_function(caller: str, fn: Callable[..., Any], options: Options | None, ticket: str = "") -> Any:
-    if not callable(fn):
-        raise TypeError(f"{caller} needs a function or a model. Received: {fn!r}")
+def _marked(fn: Any, body: Callable[..., Any], options: Options | None, ticket: str = "") -> Callable[..., Any]:
+    """A function that marks its trace and calls `body`, with the name and parameters of `fn`."""
 
     def marked(*args: Any, **kwargs: Any) -> Any:
         mark_trace(options, ticket)
-        return converted(*args, **kwargs)
+        return body(*args, **kwargs)
 
-    converted = compat.autograph(fn)
     marked.__name__, marked.__doc__ = getattr(fn, "__name__", type(fn).__name__), fn.__doc__
-    if inspect.isfunction(fn):
-        marked.__signature__ = inspect.signature(fn)  # type: ignore[attr-defined]
-    return tf.function(marked, input_signature=getattr(fn, "input_signature", None), autograph=False)
+    source = inspect.unwrap(fn, stop=inspect.ismethod)
+    if inspect.ismethod(source) or inspect.isfunction(source):
+        marked.__signature__ = inspect.signature(source if inspect.ismethod(source) else fn)  # type: ignore[attr-defined]
+    return marked
 
 
 def mark_trace(options: Options | None, ticket: str = "") -> None:
@@ -139,7 +147,8 @@ def _start() -> bool:
 
 def _handle(graph: Graph, function: str) -> graph_pb2.GraphDef | None:
     """The options of the outermost mark hold."""
-    nodes = sorted((node for node in graph if _OPTIONS_ATTRIBUTE in node.attributes), key=lambda n: n.name.count("/"))
+    nodes = [node for node in graph if _OPTIONS_ATTRIBUTE in node.attributes]
+    nodes.sort(key=lambda node: (node.name.count("/"), node.name))
     marks = [
         mark[1:] for mark in (json.loads(node.attribute(_OPTIONS_ATTRIBUTE)) for node in nodes) if mark[0] == _PROCESS
     ]

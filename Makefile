@@ -10,13 +10,17 @@ UV := $(BIN)/uv
 MAIN := .venv/.installed
 BENCH := .venv/.installed-bench
 
-.PHONY: demo test test-ipu bench fuzz asan wheel lint setup clean
+.PHONY: demo test test-tf-keras test-ipu bench fuzz asan wheel lint setup clean
 
 demo: setup
 	$(BIN)/python examples/train_digits.py $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+
+# The layers and functions on Keras 2.
+test-tf-keras: setup
+	TF_USE_LEGACY_KERAS=1 $(BIN)/python -m pytest tests/layers tests/test_functions.py $(ARGS)
 
 test-ipu: setup
 	UV=$(UV) REFERENCE_PYTHON=$(BIN)/python tests/ipu/run $(ARGS)

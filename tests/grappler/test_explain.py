@@ -116,3 +116,9 @@ def test_reports_cover_functions_that_a_library_hides():
     with grappler.enabled():
         small_model().predict_on_batch(X)
     assert fused_layers(grappler.reports()[-1]) >= {"hidden", "head"}
+
+
+def test_a_call_that_xla_compiles_is_declined_with_that_reason():
+    report = ipu.explain(tf.function(lambda x: tf.tanh(x) * x, jit_compile=True), tf.ones(8))
+    assert not report.kernels
+    assert ["jit_compile=True" in refusal.reason for refusal in report.declined] == [True]

@@ -57,6 +57,8 @@ class _Inference:
     def visit(self, node: Node) -> None:
         if node.op == "Const":
             self._read_constant(node)
+        elif node.attribute("_XlaMustCompile"):
+            self.analysis.refusals[node] = "it is a call with jit_compile=True, which XLA compiles"
         elif node.op in RULES and node.on_host:
             try:
                 self._lower(node)

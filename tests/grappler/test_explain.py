@@ -119,6 +119,6 @@ def test_reports_cover_functions_that_a_library_hides():
 
 
 def test_a_call_that_xla_compiles_is_declined_with_that_reason():
-    report = ipu.explain(tf.function(lambda x: tf.tanh(x) * x, jit_compile=True), tf.ones(8))
+    report = grappler.explain(tf.function(lambda x: tf.tanh(x) * x, jit_compile=True), tf.ones(8))
     assert not report.kernels
     assert ["jit_compile=True" in refusal.reason for refusal in report.declined] == [True]

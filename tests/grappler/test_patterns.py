@@ -11,6 +11,7 @@ import tensorflow as tf
 import tf_ipu_ops as ipu
 from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers, whole_numbers
 from tests.grappler.lowering.cases import with_gradients
+from tf_ipu_ops.grappler.lowering import RULES
 
 pytestmark = needs_the_pass
 SPECIAL = [-np.inf, -2, -0.5, 0, 0.5, 2, 3, np.inf, np.nan]
@@ -91,3 +92,26 @@ def test_is_right_where_stock_graph_mode_is_not(fn, values, expected, size):
     optimized = Optimized(fn)
     assert_same(optimized(tf.constant(values * size)), tf.constant(expected * size), 1e-7)
     assert (len(optimized.report.kernels), optimized.fallbacks) == (1, 0)
+
+
+@pytest.mark.parametrize("taken", [False, True])
+def test_grappler_keeps_a_stock_op_in_its_branch(taken):
+    """It turns min(-x) into -max(x), and in doing so forgets which output of its node x is."""
+
+    def fn(flag, x):
+        return tf.cond(flag, lambda: tf.reduce_min(-x), lambda: tf.reduce_sum(x + x)), ipu.relu(x)
+
+    optimized, arguments = Optimized(fn, fuse=False), (tf.constant(taken), whole_numbers((9,)))
+    assert_same(optimized(*arguments), fn(*arguments))
+    assert optimized.report.kernels
+
+
+def test_grappler_keeps_a_stock_op_on_its_output_of_a_kernel(monkeypatch):
+    def fn(x):
+        y = x * 2 + 1
+        return y, tf.reduce_min(tf.sinh(y * y))
+
+    monkeypatch.delitem(RULES, "Sinh")
+    optimized, x = Optimized(fn), whole_numbers((9,)) / 4
+    assert_same(optimized(x), fn(x))
+    assert optimized.fused_ops == {"Mul", "AddV2"}

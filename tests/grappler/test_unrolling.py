@@ -134,3 +134,12 @@ def test_other_loops_stay_loops(fn, reason):
     assert_same(optimized(x), fn(x))
     assert loops_left(optimized)
     assert any(reason in refusal.reason for refusal in optimized.report.declined)
+
+
+def test_a_large_constant_in_the_body_keeps_its_value():
+    def fn(x):
+        return repeat(2, lambda i, h: h * whole_numbers((100, 100), seed=1), x)
+
+    optimized, x = Optimized(fn), whole_numbers((100, 100))
+    assert_same(optimized(x), fn(x))
+    assert loops_left(optimized) == 0

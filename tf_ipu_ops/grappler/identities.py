@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Graph, Node
+import tensorflow as tf
+
+from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Graph, Node, Output
 from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.report import Report
 
 _IDENTITIES = frozenset({"Identity", "IdentityN", "StopGradient", "PreventGradient"})
+_KERNELS = ("IpuKernel", "IpuStatefulKernel")
 
 
 def bypass(graph: Graph, options: Options, report: Report) -> None:
@@ -28,4 +31,25 @@ def bypass(graph: Graph, options: Options, report: Report) -> None:
             x.node.device == node.device and not x.type.dtype.endswith("_ref") for x in node.inputs
         ):
             passable.add(node)
+    graph.tidy()
+
+
+def shield_outputs(graph: Graph) -> None:
+    """Puts an identity before each stock op that Grappler may rewrite, if it reads a Switch or a later kernel output.
+
+    Some of Grappler's arithmetic rewrites refer to an operand by its node, and so to that node's first output.
+    """
+    shields: dict[Output, Node] = {}
+    for node in graph:
+        if node.op in (*CONTROL_FLOW, *_IDENTITIES, *_KERNELS, "_Retval"):
+            continue
+        for i, x in enumerate(node.inputs):
+            from_kernel = x.node.op in _KERNELS and x.index > 0 and len(node.inputs) == 1
+            if x.type.dtype not in ("variant", "resource") and (from_kernel or x.node.op in ("Switch", "_SwitchN")):
+                if x not in shields:
+                    name, dtype = graph.unique_name(f"{x.node.name}/output"), tf.as_dtype(x.type.dtype)
+                    shields[x] = x.node.derive(name, "Identity", [x], [x.type], T=dtype, _grappler_do_not_remove=True)
+                    shields[x].controls = {}
+                node.inputs[i] = shields[x].output()
+    graph.nodes += shields.values()
     graph.tidy()

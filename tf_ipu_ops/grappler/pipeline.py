@@ -28,6 +28,7 @@ def run(graph: Graph, options: Options, function: str) -> Report:
         step(graph, options, report)
     if report.kernels or report.patterns:
         marks.restore(graph)
+        identities.shield_outputs(graph)
         report.graph_def = graph.to_graph_def()
     report.seconds = time.perf_counter() - started
     return report

@@ -142,7 +142,8 @@ class _Loop:
     def _copy(self, node: Node, inputs: tuple[Output, ...]) -> Sequence[Output]:
         """What does not change between iterations is made once, and counters become constants."""
         if (node, inputs) not in self.copies:
-            name = self.graph.unique_name(node.name)
+            # A constant is copied once, and the shim gives a large one its value back by name.
+            name = node.name if node.op == "Const" else self.graph.unique_name(node.name)
             copy = dataclasses.replace(node, name=name, inputs=list(inputs), types=list(node.types), controls={})
             copy.controls = dict(self.waits) if node.op in _READS else {}
             number = self.counter.value(copy.output())

@@ -80,6 +80,8 @@ def _add_panels(builder: Builder, views: Sequence[View], kept: Sequence[int], su
     columns = kept[-1]
     width = _PANEL_BYTES // dtypes.ITEMSIZE[views[0].dtype]
     count, rest = divmod(sizes.estimate(views[0].shape[columns]), width)
+    if rest == 1:  # A contraction needs a loop along its columns, so a lone one joins the last panel.
+        count, rest = count - 1, width + 1
     for start, panels, size in ((0, count, width), (count * width, 1, rest)):
         if panels * size:
             parts = (x.slice(columns, start, size) for x in views)

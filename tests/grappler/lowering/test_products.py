@@ -58,6 +58,7 @@ CASES = [
     Case("MatMul", matmul(), [(5, N), (N, 18)]),
     Case("MatMul", matmul(), [(N, 1100), (1100, 20)]),
     Case("MatMul", with_gradients(matmul()), [(N, 300), (300, 470)]),
+    Case("MatMul", with_gradients(matmul()), [(40, 513), (513, 257)], WIDE),  # One column beyond the last panel.
     Case("MatMul", with_gradients(matmul()), [(40, 520), (520, 512)], WIDE),
     Case("MatMul", matmul(transpose_b=True), [(17, 3000), (50, 3000)]),
     Case("MatMul AddN", with_gradients(shared_weight), [(N, 12), (12, 12), (12,)]),

@@ -369,7 +369,7 @@ def many_steps(count=2000):
 
 
 def many_retraces(count=100):
-    """Each trace has new sizes, and so new code, which is never unloaded. The warm-up fills `reports()`."""
+    """Each trace has a new size, which needs no new code. The warm-up fills `reports()`."""
     sizes = itertools.count(2)
 
     def retrace():
@@ -377,7 +377,7 @@ def many_retraces(count=100):
         with uses_kernels():
             check(ipu.optimize(chain)(x), x)
 
-    assert growth(retrace, 70, count) < 2 + 0.05 * count
+    assert growth(retrace, 70, count) < 5
 
 
 def mirrored_strategy():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Hashable, NamedTuple, Sequence
 
 from tf_ipu_ops.custom_ops.cpu.codegen import contraction, maps, segment_sum, transpose
@@ -54,4 +55,4 @@ def _generate(step: Step, target: Target) -> Code:
         transpose.generate(function, stage)
     elif isinstance(stage, Map):
         maps.generate(function, stage, step.partial, step.streamed_bytes)
-    return Code(function.finish(), function.parameters)
+    return Code(sys.intern(function.finish()), function.parameters)  # Many sizes come to one text.

@@ -16,7 +16,7 @@ from tf_ipu_ops.ir.sizes import Dim
 _NARROW_ROW_BYTES = 512
 _SHORT_LOOP = 8
 _LONG_FORMULA = 32
-_UNCACHED_BYTES = 12 << 20
+_UNCACHED_BYTES = 24 << 20
 
 
 class _Lanes(NamedTuple):

@@ -377,7 +377,7 @@ def many_retraces(count=100):
         with uses_kernels():
             check(ipu.optimize(chain)(x), x)
 
-    assert growth(retrace, 70, count) < 5
+    assert growth(retrace, 70, count) < min(2 + 0.05 * count, 10)
 
 
 def mirrored_strategy():

@@ -40,7 +40,8 @@ def fit(f: Function, weight: Function, low: Any, high: Any, degree: int, bits: i
     result: list[Any] = []
     for k, row in enumerate(rows):
         result.append(nearest((row[-1] - mp.fdot(row[:k], result)) / row[k], bits))
-    return result, max(abs(w * (mp.polyval(result[::-1], x) - y)) for x, y, w in zip(xs, ys, weights))
+    fitted = (mp.fsum(c * x**power for power, c in enumerate(result)) for x in xs)
+    return result, max(abs(w * (value - y)) for value, y, w in zip(fitted, ys, weights))
 
 
 def power_of_two(error: Any) -> str:

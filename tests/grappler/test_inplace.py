@@ -282,7 +282,7 @@ def test_random_layers_agree_with_it_off(seed):
     assert on.report.inplace
 
 
-@pytest.mark.parametrize(("fuse", "inplace"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("fuse", "inplace"), list(itertools.product([False, True], repeat=2)))
 def test_the_ordering_edge_saves_an_allocation(fuse, inplace):
     """The result is made while `t` exists, so it has `t`'s address only if it is written over it."""
     addresses = []

@@ -51,7 +51,7 @@ def test_optimize_needs_a_function():
 
 
 @needs_the_pass
-@pytest.mark.parametrize(("fuse", "inplace"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("fuse", "inplace"), list(itertools.product([False, True], repeat=2)))
 def test_each_switch_works_alone_and_everywhere(fuse, inplace):
     x = whole_numbers((40,))
     optimized = Optimized(fn, fuse=fuse, inplace=inplace)

@@ -13,21 +13,17 @@ from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.report import KernelReport, Report
 from tf_ipu_ops.ir import sizes
 
-_List = attr_value_pb2.AttrValue.ListValue
-
 
 def compile_kernels(graph: Graph, options: Options, report: Report) -> None:
     nodes = [node for node in graph if isinstance(node, KernelNode)]
     plans = [plan.Plan(node.kernel, node.phases, node.memory, node.overwrites) for node in nodes]
     for node, own_plan, attribute in zip(nodes, plans, plan.link(plans)):
-        lists = {
-            "Tin": _List(type=[tf.as_dtype(x.type.dtype).as_datatype_enum for x in node.arguments]),
-            "Tout": _List(type=[tf.as_dtype(output.dtype).as_datatype_enum for output in node.types]),
-            # Not the expected shapes: those are guesses, which Grappler would take for facts.
-            "shapes": _List(shape=[tf.TensorShape(x.node.inferred[x.index]).as_proto() for x in node.results]),
-        }
+        # Not the expected shapes: those are guesses, which Grappler would take for facts.
+        shapes = [tf.TensorShape(x.node.inferred[x.index]).as_proto() for x in node.results]
         node.attributes = {
-            **{name: attr_value_pb2.AttrValue(list=value) for name, value in lists.items()},
+            "Tin": attribute_value([tf.as_dtype(x.type.dtype) for x in node.arguments]),
+            "Tout": attribute_value([tf.as_dtype(output.dtype) for output in node.types]),
+            "shapes": attr_value_pb2.AttrValue(list={"shape": shapes}),
             "kernel": attribute_value(attribute),
             "original": attribute_value(_original(node, graph).SerializeToString()),
         }

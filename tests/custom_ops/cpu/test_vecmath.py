@@ -13,7 +13,7 @@ from tests.custom_ops.cpu import accuracy
 from tests.custom_ops.cpu.harness import TARGETS, formula_of, run
 from tf_ipu_ops.custom_ops.cpu import emit
 from tf_ipu_ops.custom_ops.cpu.target import NAMED
-from tf_ipu_ops.ir.formula import apply, const, select
+from tf_ipu_ops.ir.formula import apply, const, select, walk
 from tf_ipu_ops.ir.primitives import PRIMITIVES, TRANSCENDENTALS
 
 OPS = (*TRANSCENDENTALS, "pow", "atan2")
@@ -101,8 +101,18 @@ def test_constant_exponents(exponent, dtype):
     assert_within(2, run(formula_of(lambda x: x**exponent, dtype), x)[0], exact, [x])
 
 
+_COSTS = {
+    **dict.fromkeys(("input", "const", "bitcast", "refined"), 0),
+    **dict.fromkeys(("div", "sqrt"), 8),
+    **dict.fromkeys(TRANSCENDENTALS, 20),
+    **dict.fromkeys(("pow", "atan2", "fmod", "iterate"), 40),
+}
+
+
 def expanded_cost(function, target, dtype="float32"):
-    return emit.cost(emit.expand(formula_of(function, dtype, dtype).outputs, target))
+    """Roughly how many vector instructions `function` expands to."""
+    expanded = emit.expand(formula_of(function, dtype, dtype).outputs, target)
+    return sum(_COSTS.get(node.op, 1) for node in walk(expanded))
 
 
 @each_target

@@ -12,12 +12,11 @@ from tf_ipu_ops.custom_ops.cpu import llvm
 from tf_ipu_ops.custom_ops.cpu.vecmath import expand
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import Expr, walk
-from tf_ipu_ops.ir.primitives import TRANSCENDENTALS
 
 if TYPE_CHECKING:
     from tf_ipu_ops.custom_ops.cpu.target import Target
 
-__all__ = ["cost", "emit", "expand"]
+__all__ = ["emit", "expand"]
 
 _BITWISE = {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor", "shl": "shl"}
 _EQUALITY = {"eq": "icmp eq", "ne": "icmp ne"}
@@ -36,17 +35,6 @@ _INSTRUCTIONS = {
 }
 _FLOAT_INTRINSICS = {"abs": "fabs", **{op: op for op in ("floor", "ceil", "rint", "sqrt", "fma", "copysign")}}
 _AVX512_BYTES = 64
-_COSTS = {
-    **dict.fromkeys(("input", "const", "bitcast", "refined"), 0),
-    **dict.fromkeys(("div", "sqrt"), 8),
-    **dict.fromkeys(TRANSCENDENTALS, 20),
-    **dict.fromkeys(("pow", "atan2", "fmod", "iterate"), 40),
-}
-
-
-def cost(outputs: Sequence[Expr]) -> int:
-    """Roughly how many vector instructions `outputs` take, whether expanded or not."""
-    return sum(_COSTS.get(node.op, 1) for node in walk(outputs))
 
 
 def emit(body: llvm.Body, outputs: Sequence[Expr], inputs: Sequence[str], lanes: int, target: Target) -> list[str]:

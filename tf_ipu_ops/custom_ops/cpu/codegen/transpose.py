@@ -46,8 +46,7 @@ def generate(function: Function, stage: Map) -> None:
             last = body.value(f"sub i64 {left[loop]}, 1")
             return body.call("i64", "llvm.smin.i64", ("i64", str(number)), ("i64", last))
 
-        masks = [left and function.first_lanes(left[loop], side) for loop in (along, down)]
-        load_mask, store_mask = (mask if isinstance(mask, str) else None for mask in masks)
+        load_mask, store_mask = (function.first_lanes(left[i], side) if left else None for i in (along, down))
         vectors = [
             function.load(function.advance(source, row(i, down), strides[0][down]), "1", side, load_mask)
             for i in range(side)

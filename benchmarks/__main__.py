@@ -88,7 +88,7 @@ def _save(name: str, case: str, row: dict[str, float]) -> None:
 
 
 def _machine() -> str:
-    from tf_ipu_ops.custom_ops.cpu import target
+    from tf_ipu_ops.compiler import target
 
     host = target.host()
     model = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]

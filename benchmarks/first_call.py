@@ -13,7 +13,7 @@ import tensorflow as tf
 from benchmarks import timing, workloads
 from benchmarks.forms import FUNCTION_FORMS, seeded_step
 from benchmarks.suite import Ratio, Row, Suite
-from tf_ipu_ops.custom_ops import cache
+from tf_ipu_ops import cache
 from tf_ipu_ops.custom_ops.cpu import build
 
 
@@ -39,7 +39,7 @@ def _first_calls(cache_home: str, name: str, forms: tuple[str, ...]) -> Row:
     step = seeded_step(name)
     tf.function(step)()  # Pays for what only a process's first function pays: AutoGraph, thread pools, oneDNN.
     row = {form: timing.elapsed(lambda form=form: FUNCTION_FORMS[form](step)()) for form in forms}
-    from tf_ipu_ops.custom_ops.cpu import jit  # Only now, so that loading LLVM counts against us.
+    from tf_ipu_ops.compiler import jit
 
     return {**row, "compiled": jit.counters.compiled}
 

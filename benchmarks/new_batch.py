@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks import timing
 from benchmarks.forms import KERAS_TRAINING, called_as, keras_workload
 from benchmarks.suite import Row, Suite
-from tf_ipu_ops.custom_ops.cpu import jit
+from tf_ipu_ops.compiler import jit
 
 
 def measure(name: str, seconds: float) -> Row:

@@ -7,7 +7,7 @@ import functools
 import tensorflow as tf
 
 from benchmarks.suite import Row, Suite
-from tf_ipu_ops import grappler
+from tf_ipu_ops.reporting.explain import explain
 
 _NODES_A_LAYER = 8
 
@@ -20,7 +20,7 @@ def measure(nodes: int, seconds: float) -> Row:
         return x
 
     traced = tf.function(network)
-    reports = [grappler.explain(traced, tf.ones((64, 32)), tf.eye(32), tf.ones(32)) for _ in range(2)]
+    reports = [explain(traced, tf.ones((64, 32)), tf.eye(32), tf.ones(32)) for _ in range(2)]
     milliseconds = reports[-1].seconds * 1e3
     return {"milliseconds": milliseconds, "microseconds a node": milliseconds * 1e3 / nodes}
 

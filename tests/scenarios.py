@@ -24,7 +24,8 @@ import pytest
 import tensorflow as tf
 
 import tf_ipu_ops as ipu
-from tf_ipu_ops.custom_ops.cpu import jit, runtime
+from tf_ipu_ops.compiler import jit
+from tf_ipu_ops.custom_ops.cpu import runtime
 from tf_ipu_ops.grappler import pipeline
 
 X = np.linspace(-2, 2, 512 * 256, dtype="float32").reshape(512, 256)

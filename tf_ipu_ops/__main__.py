@@ -24,8 +24,8 @@ from absl import flags
 from tf_ipu_ops import compat, doctor, grappler, timing
 from tf_ipu_ops.custom_ops.cpu import runtime
 from tf_ipu_ops.custom_ops.poplar import build as poplar_build
-from tf_ipu_ops.grappler import summary
-from tf_ipu_ops.grappler.explain import UNKNOWN_SIZE, Call, as_call
+from tf_ipu_ops.reporting import summary
+from tf_ipu_ops.reporting.explain import UNKNOWN_SIZE, Call, as_call, explain
 
 _TOO_CLOSE_TO_CALL = 1.03
 
@@ -82,7 +82,7 @@ def build(argv: Sequence[str]) -> int:
     return 0
 
 
-def explain(argv: Sequence[str]) -> int:
+def explain_model(argv: Sequence[str]) -> int:
     given = _Flags()
     given.define_pass_options()
     flags.DEFINE_integer("batch", UNKNOWN_SIZE, "The batch size, if the model leaves it open.", 1, flag_values=given)
@@ -96,7 +96,7 @@ def explain(argv: Sequence[str]) -> int:
     (path,) = given.parse(argv, "MODEL")
     try:
         call = as_call(path, batch=given.batch)
-        report = grappler.explain(call.function, *call.args, **given.pass_options())
+        report = explain(call.function, *call.args, **given.pass_options())
         report.function = call.name
         if given.source is None:
             print(report.table(None) if given.all else report)
@@ -171,7 +171,7 @@ def _sum_up(whole: bool) -> str:
 _COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {
     "doctor": run_doctor,
     "build": build,
-    "explain": explain,
+    "explain": explain_model,
     "run": run,
 }
 

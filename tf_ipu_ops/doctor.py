@@ -13,11 +13,11 @@ import numpy as np
 import tensorflow as tf
 from tabulate import tabulate
 
-from tf_ipu_ops import compat, functions, grappler
-from tf_ipu_ops.custom_ops import cache
-from tf_ipu_ops.custom_ops.cpu import build, runtime, target
+from tf_ipu_ops import cache, compat, functions, grappler
+from tf_ipu_ops.compiler import target
+from tf_ipu_ops.custom_ops.cpu import build, runtime
 from tf_ipu_ops.custom_ops.poplar import build as poplar_build
-from tf_ipu_ops.grappler.summary import byte_size, counted
+from tf_ipu_ops.reporting.summary import byte_size, counted
 from tf_ipu_ops.strategy import IPUStrategy
 
 

@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator, Sequence, Tuple
 
 from mpmath import mp, mpf
 
-OUTPUT = Path(__file__).parents[1] / "tf_ipu_ops/custom_ops/cpu/vecmath/coefficients.py"
+OUTPUT = Path(__file__).parents[1] / "tf_ipu_ops/compiler/vecmath/coefficients.py"
 PRECISION = {"float32": 24, "float64": 53}
 NODES = 96
 mp.prec = 400

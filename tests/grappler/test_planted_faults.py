@@ -6,10 +6,11 @@ import pytest
 
 from tests.grappler import differential, random_graphs
 from tests.grappler.harness import needs_the_pass
-from tf_ipu_ops.custom_ops.cpu.codegen.function import Function
-from tf_ipu_ops.custom_ops.cpu.schedule import blocks, loop_fusion
-from tf_ipu_ops.grappler import emission, fusion, identities, inplace, patterns, pipeline, unrolling
-from tf_ipu_ops.grappler.fusion import KernelNode
+from tf_ipu_ops.compiler.codegen.function import Function
+from tf_ipu_ops.compiler.schedule import blocks, loop_fusion
+from tf_ipu_ops.grappler import pipeline
+from tf_ipu_ops.grappler.passes import emission, fusion, identities, inplace, patterns, unrolling
+from tf_ipu_ops.grappler.passes.fusion import KernelNode
 
 pytestmark = needs_the_pass
 

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.custom_ops.cpu import accuracy
-from tests.custom_ops.cpu.harness import assert_identical, formula_of, run, samples
+from tests.compiler import accuracy
+from tests.compiler.harness import assert_identical, formula_of, run, samples
 from tf_ipu_ops import grappler
 from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import walk
 from tf_ipu_ops.ir.primitives import PRIMITIVES
+from tf_ipu_ops.reporting.explain import explain
 
 ATTRIBUTES = {"alpha": float(np.float32(0.3)), "DstT": "float16"}
 EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
@@ -123,7 +124,7 @@ def test_rejected_integers_still_raise_under_the_pass(op):
 
     x, valid = tf.range(-5000, 5000), tf.range(10_000) % 7 + 1
     optimized = grappler.optimize(function)
-    assert grappler.explain(function, x, valid).kernels
+    assert explain(function, x, valid).kernels
     assert_identical(optimized(x, valid).numpy(), function(x, valid).numpy())
     rejected = -1 if op == "Pow" else 0
     invalid = tf.where(x == 1234, rejected, valid)
@@ -140,5 +141,5 @@ def test_the_reciprocal_pattern_keeps_the_special_values(dtype):
         return tf.raw_ops.ReciprocalGrad(y=y, dy=dy)
 
     operands = [tf.constant(x) for x in operands_for("ReciprocalGrad", dtype)]
-    assert grappler.explain(function, *operands).patterns == {"ReciprocalGrad": 1}
+    assert explain(function, *operands).patterns == {"ReciprocalGrad": 1}
     assert_identical(grappler.optimize(function)(*operands).numpy(), function(*operands).numpy())

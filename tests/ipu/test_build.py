@@ -10,7 +10,7 @@ import pytest
 
 import tf_ipu_ops
 from tests.ipu.conftest import stand_in_only
-from tf_ipu_ops.custom_ops import cache
+from tf_ipu_ops import cache
 from tf_ipu_ops.custom_ops.poplar import build
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tf_ipu_ops.grappler.control import disable, enable, enabled, mark_trace, optimize, reports
-from tf_ipu_ops.grappler.explain import explain
 from tf_ipu_ops.grappler.hook import PassFailedWarning
 
-__all__ = ["PassFailedWarning", "disable", "enable", "enabled", "explain", "mark_trace", "optimize", "reports"]
+__all__ = ["PassFailedWarning", "disable", "enable", "enabled", "mark_trace", "optimize", "reports"]

@@ -18,7 +18,7 @@ from tf_ipu_ops.custom_ops import binding
 from tf_ipu_ops.grappler import hook, pipeline
 from tf_ipu_ops.grappler.graph import Graph
 from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
-from tf_ipu_ops.grappler.report import Report
+from tf_ipu_ops.reporting.report import Report
 
 _OPTIONS_ATTRIBUTE = "_ipu_options"
 _REHEARSAL_ATTRIBUTE = "_ipu_rehearsal"

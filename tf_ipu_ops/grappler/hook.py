@@ -19,9 +19,10 @@ from typing import Callable, Iterator, Sequence
 import tensorflow as tf
 from tensorflow.core.framework import graph_pb2
 
+from tf_ipu_ops import locks
 from tf_ipu_ops.custom_ops.cpu import runtime
 from tf_ipu_ops.grappler.graph import Graph, TensorType
-from tf_ipu_ops.ir import locks, sizes
+from tf_ipu_ops.ir import sizes
 
 
 class PassFailedWarning(UserWarning):

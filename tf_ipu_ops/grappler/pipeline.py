@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 
-from tf_ipu_ops.grappler import emission, fusion, identities, inplace, marks, patterns, unrolling
+from tf_ipu_ops.grappler import marks
 from tf_ipu_ops.grappler.graph import Graph
 from tf_ipu_ops.grappler.options import Options
-from tf_ipu_ops.grappler.report import Report
+from tf_ipu_ops.grappler.passes import emission, fusion, identities, inplace, patterns, unrolling
+from tf_ipu_ops.reporting.report import Report
 
 PASSES = (
     patterns.rewrite_patterns,  # Before fusion, which hides the nodes that patterns match.

@@ -13,7 +13,8 @@ from typing import Any, Callable, Iterable, Mapping, Sequence, Union
 
 import numpy as np
 
-from tf_ipu_ops.ir import dtypes, locks
+from tf_ipu_ops import locks
+from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.primitives import PRIMITIVES
 
 Operand = Union["Expr", float, int, bool]

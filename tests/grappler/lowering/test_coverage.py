@@ -20,7 +20,7 @@ from tests.grappler.lowering import (
     test_shapes,
     test_variables,
 )
-from tf_ipu_ops.custom_ops.cpu import codegen, jit, target
+from tf_ipu_ops.compiler import codegen, jit, target
 from tf_ipu_ops.grappler import marks
 from tf_ipu_ops.grappler.lowering import RULES
 from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS

@@ -14,7 +14,7 @@ from tests.grappler.lowering.cases import (
     every_variant,
     with_gradients,
 )
-from tf_ipu_ops.custom_ops.cpu import target
+from tf_ipu_ops.compiler import target
 
 pytestmark = needs_the_pass
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from tf_ipu_ops.custom_ops import cache
+from tf_ipu_ops import cache
 
 SOURCES = Path(__file__).with_name("shim")
 PREBUILT = Path(__file__).with_name("prebuilt")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Sequence
 
-from tf_ipu_ops.custom_ops.cpu import plan, schedule
-from tf_ipu_ops.custom_ops.cpu.schedule.memory import Memory
+from tf_ipu_ops.compiler import plan, schedule
+from tf_ipu_ops.compiler.schedule.memory import Memory
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.builder import Builder, broadcast_shape
 from tf_ipu_ops.ir.formula import Formula

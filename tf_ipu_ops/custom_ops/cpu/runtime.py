@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ipu_ops.custom_ops.cpu import build, target
-from tf_ipu_ops.ir import locks
+from tf_ipu_ops import locks
+from tf_ipu_ops.compiler import target
+from tf_ipu_ops.custom_ops.cpu import build
 
 _OLDEST_TENSORFLOW = (2, 16)
 _loading = locks.fork_safe()

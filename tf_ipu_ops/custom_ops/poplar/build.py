@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tf_ipu_ops.custom_ops import cache
+from tf_ipu_ops import cache
 
 SOURCES = Path(__file__).with_name("src")
 

@@ -14,7 +14,7 @@ from tf_ipu_ops.grappler import hook
 from tf_ipu_ops.grappler.ipu import fusion, inplace
 from tf_ipu_ops.grappler.ipu.dataflow import Dataflow, runs_on_ipu
 from tf_ipu_ops.grappler.options import MANDATORY_PATTERNS, Options
-from tf_ipu_ops.grappler.report import InplaceChoice, KernelReport, Report
+from tf_ipu_ops.reporting.report import InplaceChoice, KernelReport, Report
 
 # The ops whose functions run on the IPU. The second row is Graphcore's: pipelines and outlined functions.
 _CALLERS = (

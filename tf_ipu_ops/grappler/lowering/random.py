@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from tf_ipu_ops.custom_ops.cpu.vecmath.philox import philox
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, integers, require, rule, shape_of
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.formula import Expr, cast, const, placeholder
 from tf_ipu_ops.ir.kernel import POSITIONS, Access, Map, Store
+from tf_ipu_ops.ir.philox import philox
 from tf_ipu_ops.ir.views import View
 
 _PHILOX_ALGORITHMS = ([1], [3])  # By name, and as the default on a CPU.

@@ -1,0 +1,197 @@
+"""A stage's function under construction: its arguments, loops, and vector loads and stores."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Callable, NamedTuple, Sequence
+
+from tf_ipu_ops.compiler import llvm
+from tf_ipu_ops.compiler.target import Target
+from tf_ipu_ops.ir import dtypes, sizes
+from tf_ipu_ops.ir.kernel import POSITIONS, Buffer, Stage
+from tf_ipu_ops.ir.sizes import Dim
+
+ROWS = sizes.symbol(-1)
+"""The number of rows in the block."""
+
+Typed = Sequence["tuple[str, str]"]
+
+
+def itemsize(buffer: Buffer) -> int:
+    """The distance between the addresses of neighbours. The address of a position is its value."""
+    return 1 if buffer is POSITIONS else dtypes.ITEMSIZE[buffer.dtype]
+
+
+class Pointer(NamedTuple):
+    address: str
+    buffer: Buffer
+
+
+class Function:
+    """Sizes are parameters unless the code gains from knowing them, so one function serves many shapes."""
+
+    def __init__(self, stage: Stage, target: Target) -> None:
+        self.body = llvm.Body()
+        self.target = target
+        self.parameters: list[Dim] = []
+        self._operands = itertools.count()
+        self.pointers = [Pointer(self.next_operand(), access.buffer) for access in stage.accesses]
+
+    def next_operand(self) -> str:
+        return self._argument("ptr", "%operands", next(self._operands))
+
+    def finish(self) -> str:
+        self.body.line("ret void")
+        return self.body.module("stage", "ptr noalias %operands, ptr noalias %parameters, i64 %rows")
+
+    def _argument(self, kind: str, array: str, index: int) -> str:
+        address = self.body.value(f"getelementptr {kind}, ptr {array}, i64 {index}")
+        return self.body.value(f"load {kind}, ptr {address}")
+
+    def number(self, dim: Dim, fixed: bool = False) -> str:
+        """`dim` as an i64. Call this outside loops. A `fixed` one is written into the code if it is known."""
+        if isinstance(dim, int) and (fixed or dim == 0):
+            return str(dim)
+        per_row = sizes.divide(dim, ROWS)
+        if per_row is not None:
+            return self.body.value(f"mul i64 %rows, {self.number(per_row)}")
+        self.parameters.append(dim)
+        return self._argument("i64", "%parameters", len(self.parameters) - 1)
+
+    def advance(self, pointer: Pointer, index: str | int, stride: str) -> Pointer:
+        if stride == "0" or index in (0, "0"):
+            return pointer
+        distance = index if stride == "1" else self.body.value(f"mul i64 {index}, {stride}")
+        step = f"getelementptr i{8 * itemsize(pointer.buffer)}, ptr {pointer.address}, i64 {distance}"
+        return Pointer(self.body.value(step), pointer.buffer)
+
+    def loop(
+        self, start: str, stop: str, step: int, carried: Typed, inside: Callable[[str, list[str]], Sequence[str]]
+    ) -> list[str]:
+        """A loop that runs at least once. `inside` gets the index and the carried values, and returns their next."""
+        body = self.body
+        before, head, after = body.block, body.new_label(), body.new_label()
+        body.line(f"br label %{head}")
+        body.start_block(head)
+        phis = [(body.reserve(), kind, first, body.placeholder()) for kind, first in (("i64", start), *carried)]
+        results = list(inside(phis[0][0], [name for name, *_ in phis[1:]]))
+        following = body.value(f"add nsw i64 {phis[0][0]}, {step}")
+        for (name, kind, first, fill), later in zip(phis, (following, *results)):
+            fill(f"{name} = phi {kind} [{first}, %{before}], [{later}, %{body.block}]")
+        body.line(f"br i1 {body.value(f'icmp slt i64 {following}, {stop}')}, label %{head}, label %{after}")
+        body.start_block(after)
+        return results
+
+    def choose(
+        self,
+        condition: str,
+        kinds: Sequence[str],
+        usually: Callable[[], Sequence[str]],
+        otherwise: Callable[[], Sequence[str]] = tuple,
+    ) -> list[str]:
+        """An if-else whose branches return values of `kinds`."""
+        body = self.body
+        labels, after = (body.new_label(), body.new_label()), body.new_label()
+        body.line(f"br i1 {condition}, label %{labels[0]}, label %{labels[1]}, !prof !0")
+        body.declare('!0 = !{!"branch_weights", i32 64, i32 1}')
+        arms = []
+        for label, branch in zip(labels, (usually, otherwise)):
+            body.start_block(label)
+            arms.append([f"[{value}, %{body.block}]" for value in list(branch())])
+            body.line(f"br label %{after}")
+        body.start_block(after)
+        return [body.value(f"phi {kind} {a}, {b}") for kind, a, b in zip(kinds, *arms)]
+
+    def range(self, start: str, stop: str, step: int, inside: Callable[[str], object]) -> None:
+        """A loop that carries nothing and may not run at all."""
+
+        def iteration(index: str, _: list[str]) -> Sequence[str]:
+            inside(index)
+            return ()
+
+        self.when(self.body.value(f"icmp slt i64 {start}, {stop}"), lambda: self.loop(start, stop, step, (), iteration))
+
+    def round_down(self, number: str, multiple: int) -> str:
+        return self.body.value(f"sub i64 {number}, {self.body.value(f'urem i64 {number}, {multiple}')}")
+
+    def splat(self, value: str, kind: str, lanes: int) -> str:
+        first = self.body.value(f"insertelement <{lanes} x {kind}> poison, {kind} {value}, i32 0")
+        return self.shuffle(first, "poison", f"<{lanes} x {kind}>", [0] * lanes)
+
+    def shuffle(self, a: str, b: str, vector: str, picks: Sequence[int]) -> str:
+        return self.body.value(f"shufflevector {vector} {a}, {vector} {b}, <{len(picks)} x i32> {_list('i32', picks)}")
+
+    def first_lanes(self, count: str | int, lanes: int) -> str:
+        """The mask of the first `count` lanes, of which there are no more than `lanes`."""
+        if isinstance(count, int):
+            return _list("i1", ["true" if lane < count else "false" for lane in range(lanes)])
+        limit = self.splat(self.body.value(f"trunc i64 {count} to i32"), "i32", lanes)
+        return self.body.value(f"icmp slt <{lanes} x i32> {_list('i32', range(lanes))}, {limit}")
+
+    def load(self, pointer: Pointer, stride: str, lanes: int, mask: str | None = None) -> str:
+        """Lanes outside `mask` repeat nothing from memory: they hold 1, which no formula finds special."""
+        body, dtype = self.body, pointer.buffer.dtype
+        if pointer.buffer is POSITIONS:
+            first = self.splat(body.value(f"ptrtoint ptr {pointer.address} to i64"), "i64", lanes)
+            return body.value(f"add <{lanes} x i64> {first}, {self._offsets(stride, lanes)}")
+        kind = _stored_type(dtype)
+        vector = f"<{lanes} x {kind}>"
+        if stride == "0":
+            value = self.splat(body.value(f"load {kind}, ptr {pointer.address}"), kind, lanes)
+        elif stride == "1" and mask is None:
+            value = body.value(f"load {vector}, ptr {pointer.address}, align 1")
+        else:
+            name, address = self._masked("load", "gather", pointer, stride, lanes)
+            ones = llvm.splat_constant(1, "uint8" if dtype == "bool" else dtype, lanes)
+            value = body.call(vector, name, address, ("i32", "1"), self._mask(mask, lanes), (vector, ones))
+        return body.value(f"icmp ne {vector} {value}, zeroinitializer") if dtype == "bool" else value
+
+    def store(self, pointer: Pointer, stride: str, lanes: int, value: str, mask: str | None = None) -> None:
+        body = self.body
+        vector = f"<{lanes} x {_stored_type(pointer.buffer.dtype)}>"
+        if pointer.buffer.dtype == "bool":
+            value = body.value(f"zext <{lanes} x i1> {value} to {vector}")
+        if stride == "1" and mask is None:
+            body.line(f"store {vector} {value}, ptr {pointer.address}, align 1")
+            return
+        name, address = self._masked("store", "scatter", pointer, stride, lanes)
+        operands = ((vector, value), address, ("i32", "1"), self._mask(mask, lanes))
+        body.declare(f"declare void @{name}({', '.join(kind for kind, _ in operands)})")
+        body.line(f"call void @{name}({', '.join(map(' '.join, operands))})")
+
+    def store_around_cache(self, pointer: Pointer, lanes: int, value: str) -> None:
+        self.body.declare("!1 = !{i32 1}")
+        vector = llvm.vector_type(pointer.buffer.dtype, lanes)
+        alignment = min(64, lanes * itemsize(pointer.buffer))
+        self.body.line(f"store {vector} {value}, ptr {pointer.address}, align {alignment}, !nontemporal !1")
+
+    def when(self, condition: str, then: Callable[[], object]) -> None:
+        def branch() -> Sequence[str]:
+            then()
+            return ()
+
+        self.choose(condition, (), branch)
+
+    def _masked(
+        self, dense: str, strided: str, pointer: Pointer, stride: str, lanes: int
+    ) -> tuple[str, tuple[str, str]]:
+        kind = _stored_type(pointer.buffer.dtype)
+        suffix = f"v{lanes}{ {'float': 'f32', 'double': 'f64'}.get(kind, kind) }"
+        if stride == "1":
+            return f"llvm.masked.{dense}.{suffix}.p0", ("ptr", pointer.address)
+        each = f"getelementptr {kind}, ptr {pointer.address}, <{lanes} x i64> {self._offsets(stride, lanes)}"
+        return f"llvm.masked.{strided}.{suffix}.v{lanes}p0", (f"<{lanes} x ptr>", self.body.value(each))
+
+    def _offsets(self, stride: str, lanes: int) -> str:
+        return self.body.value(f"mul <{lanes} x i64> {_list('i64', range(lanes))}, {self.splat(stride, 'i64', lanes)}")
+
+    def _mask(self, mask: str | None, lanes: int) -> tuple[str, str]:
+        return f"<{lanes} x i1>", mask or "splat (i1 true)"
+
+
+def _stored_type(dtype: str) -> str:
+    return "i8" if dtype == "bool" else llvm.scalar_type(dtype)
+
+
+def _list(kind: str, items: Sequence[object]) -> str:
+    return f"<{', '.join(f'{kind} {item}' for item in items)}>"

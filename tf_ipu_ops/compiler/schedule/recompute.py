@@ -1,0 +1,105 @@
+"""Recomputes cheap values in the later phases that need them, instead of storing them until then."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Sequence
+
+from tf_ipu_ops.compiler.schedule import rows
+from tf_ipu_ops.compiler.schedule.phases import Phase, in_dependency_order, shared_rows
+from tf_ipu_ops.ir import sizes
+from tf_ipu_ops.ir.kernel import Access, Buffer, Kernel, Map, Stage, live_stages, writers
+
+_MOST_COST = 48
+"""Vector instructions that take about as long as writing a vector to memory and reading it back."""
+_SMALL_RATIO = 4
+"""A source that is this many times smaller than the value costs nothing to keep."""
+
+
+def recompute_cheap_values(phases: Sequence[Phase], stages: Sequence[Stage], kernel: Kernel) -> list[Phase]:
+    """A value is recomputed if it follows elementwise from at most one large tensor that is stored anyway."""
+    written = writers(stages)
+    home = {stage: phase for phase in phases for stage in phase.stages}
+    wanted: dict[Buffer, dict[Phase, None]] = {}
+    for stage in stages:
+        for read in stage.reads:
+            if any(home[writer] is not home[stage] for writer, _ in written.get(read.buffer, ())):
+                wanted.setdefault(read.buffer, {})[home[stage]] = None
+
+    stored = kernel.results
+    position = {stage: i for i, stage in enumerate(stages)}
+    copies: dict[Phase, dict[Buffer, Buffer]] = {phase: {} for phase in phases}
+    for buffer in written:
+        if buffer in wanted and buffer not in stored:
+            recipe = _recipe(buffer, written, stored)
+            ordered = sorted(recipe or (), key=position.__getitem__)
+            plans = [_inserted(ordered, phase, copies[phase]) for phase in wanted[buffer]] if recipe else [None]
+            if None in plans or any(home[stage] in wanted[buffer] for stage in ordered):
+                stored.add(buffer)
+                continue
+            for phase, plan in zip(wanted[buffer], plans):
+                assert plan is not None
+                phase.stages, phase.factors, copies[phase] = plan
+
+    everything = [stage for phase in phases for stage in phase.stages]
+    live = set(live_stages(everything, kernel.results))
+    kept = [Phase([stage for stage in phase.stages if stage in live], phase.factors) for phase in phases]
+    return [phase for phase in kept if phase.stages]
+
+
+def _recipe(value: Buffer, written: dict[Buffer, list[tuple[Stage, Access]]], stored: set[Buffer]) -> set[Stage] | None:
+    """The stages that would make `value` again, if that pays."""
+    size = sizes.estimate(value.bytes)
+    recipe: set[Stage] = set()
+    sources, pending, cost = set(), [value], 0.0
+    while pending:
+        buffer = pending.pop()
+        if sizes.estimate(buffer.bytes) * _SMALL_RATIO <= size:
+            continue
+        if buffer in stored or buffer not in written:
+            sources.add(buffer)
+            continue
+        for stage, _ in written[buffer]:
+            if stage not in recipe:
+                cost += stage.cost + 1
+                if not isinstance(stage, Map) or any(stage.reductions) or not stage.loops or cost > _MOST_COST:
+                    return None
+                recipe.add(stage)
+                pending.extend(read.buffer for read in stage.reads)
+    return recipe if sum(sizes.estimate(source.bytes) for source in sources) < 1.5 * size else None
+
+
+def _inserted(
+    recipe: Sequence[Stage], phase: Phase, made: dict[Buffer, Buffer]
+) -> tuple[list[Stage], rows.Factors, dict[Buffer, Buffer]] | None:
+    """`phase`'s stages, rows and private copies once it runs `recipe` itself; None if it would lose rows."""
+    fresh = [stage for stage in recipe if stage.writes[0].buffer not in made]
+    copies = {**made, **{stage.writes[0].buffer: dataclasses.replace(stage.writes[0].buffer) for stage in fresh}}
+
+    def private(accesses: tuple[Access, ...]) -> tuple[Access, ...]:
+        return tuple(access._replace(buffer=copies.get(access.buffer, access.buffer)) for access in accesses)
+
+    added = [dataclasses.replace(s, reads=private(s.reads), writes=private(s.writes)) for s in fresh]
+    new = {stage.writes[0].buffer for stage in fresh}
+    stages, first_reader = list(phase.stages), len(phase.stages)
+    for i, stage in enumerate(stages):
+        if any(read.buffer in new for read in stage.reads):
+            stages[i], first_reader = dataclasses.replace(stage, reads=private(stage.reads)), min(first_reader, i)
+    stages[first_reader:first_reader] = added
+    stages = in_dependency_order(stages)
+    own = set(copies.values())
+
+    factors = phase.factors
+    copied = writers(stage for stage in stages if stage.writes[0].buffer in own)
+    for stage in stages:
+        for read in stage.reads:
+            for writer, write in copied.get(read.buffer, ()):
+                factors = rows.common(factors, shared_rows(writer, write, stage, read))
+    return (stages, factors, copies) if _keeps_enough(phase.factors, factors, recipe[-1].writes[0].buffer) else None
+
+
+def _keeps_enough(before: rows.Factors, after: rows.Factors, value: Buffer) -> bool:
+    count = sizes.product(after)
+    return bool(after) and (
+        count == sizes.product(before) or sizes.estimate(value.bytes) <= 4096 * sizes.estimate(count)
+    )

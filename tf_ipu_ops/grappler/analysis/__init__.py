@@ -1,0 +1,1 @@
+"""What the passes find out about a graph before they change it."""

@@ -1,0 +1,44 @@
+"""Estimates of work: whether a region is worth a kernel, and how much of a graph no kernel takes."""
+
+from __future__ import annotations
+
+from typing import Container, Sequence
+
+from tf_ipu_ops.grappler.analysis.inference import Analysis
+from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Graph, Node
+from tf_ipu_ops.grappler.lowering.context import require
+from tf_ipu_ops.grappler.marks import MarkedNode
+from tf_ipu_ops.ir.kernel import Contraction
+
+FREE_OPS = frozenset({"_Arg", "_Retval", "Const", "Identity", "NoOp", "ReadVariableOp", *CONTROL_FLOW})
+_HEAVY_COST = 8
+"""From this many instructions an element, generated code beats TensorFlow's even for a single op."""
+_FEWEST_SCALAR_OPS = 4
+"""TensorFlow runs fewer in less time than a kernel takes to start."""
+
+
+def require_gain(members: Sequence[Node], analysis: Analysis) -> None:
+    working = [node for node in members if analysis.stages[node]]
+    stages = [stage for node in working for stage in analysis.stages[node]]
+    if any(isinstance(node, MarkedNode) for node in working):
+        return
+    if len(working) < 2:
+        is_heavy = any(stage.cost >= _HEAVY_COST or isinstance(stage, Contraction) for stage in stages)
+        require(is_heavy, "there is nothing beside it to fuse it with")
+    else:
+        require(len(working) >= _FEWEST_SCALAR_OPS or any(stage.loops for stage in stages), "it is too small to gain")
+
+
+def stock_share(graph: Graph, analysis: Analysis, fused: Container[Node]) -> float:
+    work = {node: analysis.cycles[node] if node in analysis.stages else _stock_cycles(node) for node in graph}
+    return sum(cycles for node, cycles in work.items() if node not in fused) / max(1, sum(work.values()))
+
+
+def _stock_cycles(node: Node) -> float:
+    """A product does as many multiplications as the geometric mean of its three matrices implies."""
+    if node.op in FREE_OPS:
+        return 0
+    elements = sorted(tensor.bytes / 4 for tensor in (*(x.type for x in node.inputs), *node.types))
+    if len(elements) >= 3 and any(word in node.op for word in ("MatMul", "Einsum", "Conv")):
+        return float((elements[-1] * elements[-2] * elements[-3]) ** 0.5 / 16)
+    return sum(output.bytes for output in node.types) / 8

@@ -1,0 +1,171 @@
+"""Finds the nodes that can be lowered, and the shapes and shape values that every tensor is expected to have.
+
+Unknown sizes become symbols, and two are taken to be equal once an op combines them. That is a guess
+where the op could broadcast instead. It is safe because each kernel checks its own arguments.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Hashable, Sequence
+
+import numpy as np
+
+from tf_ipu_ops.compiler.schedule.blocks import cycles
+from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType, carried, small_constant
+from tf_ipu_ops.grappler.lowering import RULES, Declined, Lowering
+from tf_ipu_ops.grappler.lowering.context import Unequal
+from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
+from tf_ipu_ops.ir import sizes
+from tf_ipu_ops.ir.formula import FormulaError
+from tf_ipu_ops.ir.kernel import Stage
+from tf_ipu_ops.ir.sizes import Dim
+from tf_ipu_ops.ir.views import View
+
+PASSES_ON = ("Enter", "Exit", "Switch", "Merge", "Identity")
+
+
+@dataclasses.dataclass
+class Analysis:
+    consumers: dict[Output, list[Node]]
+    stages: dict[Node, list[Stage]] = dataclasses.field(default_factory=dict)
+    """For each node that can be lowered, what it comes to on its own."""
+    constants: set[Node] = dataclasses.field(default_factory=set)
+    """Nodes whose values depend on no tensor. They stay in the graph, and kernels copy those values."""
+    refusals: dict[Node, str] = dataclasses.field(default_factory=dict)
+    cycles: dict[Node, int] = dataclasses.field(default_factory=dict)
+    """An estimate of what its `stages` take."""
+
+
+def analyze(graph: Graph) -> Analysis:
+    """Also refines the `types` of every node."""
+    inference = _Inference(Analysis(graph.consumers()))
+    for node in graph:
+        inference.visit(node)
+    for node in graph:
+        node.types = list(map(inference.resolved, node.types))
+    return inference.analysis
+
+
+class _Inference:
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis = analysis
+        self.bindings: dict[int, Dim] = {}
+        self.list_elements: dict[Node, TensorType] = {}
+        self.seen: dict[Hashable, Node] = {}
+
+    def visit(self, node: Node) -> None:
+        if node.op == "Const":
+            self._read_constant(node)
+        elif node.attribute("_XlaMustCompile"):
+            self.analysis.refusals[node] = "it is a call with jit_compile=True, which XLA compiles"
+        elif node.op in RULES and node.on_host:
+            try:
+                self._lower(node)
+            except (Declined, FormulaError) as refusal:
+                self.analysis.refusals[node] = str(refusal)
+        if node not in self.analysis.stages:
+            self._pass_on(node)
+
+    def _read_constant(self, node: Node) -> None:
+        array = small_constant(node)
+        if array is not None:
+            node.types = [TensorType(node.types[0].dtype, array.shape, array)]
+            self.analysis.constants.add(node)
+
+    def _lower(self, node: Node) -> None:
+        """The copies that unrolling makes of a node share its attributes, and mostly come to the same."""
+        analysis = self.analysis
+        operands = [self.resolved(x.type) for x in node.inputs]
+        if all(x.known is None for x in operands):
+            twin = self.seen.setdefault((node.op, id(node.attributes), len(node.types), *operands), node)
+            if twin is not node and twin in analysis.stages:
+                node.types = list(twin.types)
+                analysis.stages[node], analysis.cycles[node] = analysis.stages[twin], analysis.cycles[twin]
+                return
+        while True:
+            b = Lowering(analysis.consumers)
+            try:
+                results = b.lower(node, lambda x, b=b: b.receive(self.resolved(x.type), x.node in analysis.constants))  # type: ignore[misc]
+                break
+            except Unequal as unequal:
+                if not self._equate(*unequal.sizes):
+                    raise
+        values = [x.known for x in results]
+        if any(value is None and x.size == 0 for x, value in zip(results, values)):
+            raise Declined("its result is empty")
+        has_values = bool(values) and all(value is not None for value in values)
+        if has_values and (node.op == "VariableShape" or all(x.node in analysis.constants for x in node.inputs)):
+            analysis.constants.add(node)
+            node.types = [TensorType(x.dtype, x.shape, value) for x, value in zip(results, values)]
+        else:
+            analysis.stages[node] = [stage for stage in b.kernel.stages if stage.writes[0].buffer.known is None]
+            analysis.cycles[node] = sum(sizes.estimate(cycles(stage)) for stage in analysis.stages[node])
+            node.types = list(map(_expected, results))
+
+    def _pass_on(self, node: Node) -> None:
+        """Carries ranks and shape values through control flow, and through the lists that loops keep for gradients."""
+        if node.op == "TensorListPushBack":
+            self.list_elements[_origin(node.inputs[0])] = node.inputs[1].type
+        elif node.op == "TensorListPopBack" and _origin(node.inputs[0]) in self.list_elements:
+            node.types[1] = _refined(node.types[1], self.list_elements[_origin(node.inputs[0])], keeps_values=True)
+        elif node.op in PASSES_ON and node not in self.analysis.constants:
+            source = carried(node).type
+            for i in range(2 if node.op == "Switch" else 1):
+                node.types[i] = _refined(node.types[i], source, keeps_values=node.op != "Merge" or is_invariant(node))
+
+    def _equate(self, a: Dim, b: Dim) -> bool:
+        if not (sizes.is_extent(a) and sizes.is_extent(b)):
+            return False
+        shared = sizes.gcd(a, b)
+        a, b = sizes.exactly(a, shared), sizes.exactly(b, shared)
+        for unknown, value in ((a, b), (b, a)):
+            number = sizes.lone_symbol(unknown)
+            if number is not None and unknown == sizes.symbol(number):
+                self.bindings[number] = value
+                return True
+        return False
+
+    def _value(self, number: int) -> Dim:
+        if number not in self.bindings:
+            return sizes.symbol(number)
+        value = self.bindings[number] = sizes.substitute(self.bindings[number], self._value)
+        return value
+
+    def resolved(self, expected: TensorType) -> TensorType:
+        dtype, shape, known = expected
+        if not self.bindings or shape is None:
+            return expected
+        if known is not None and known.dtype == object:
+            known = np.array(self._all(known.reshape(-1).tolist()), object).reshape(known.shape)
+        return TensorType(dtype, tuple(self._all(shape)), known)
+
+    def _all(self, dims: Sequence[Dim]) -> list[Dim]:
+        return [sizes.substitute(dim, self._value) for dim in dims]
+
+
+def _expected(x: View) -> TensorType:
+    """Only shapes and axes are worth checking by value."""
+    return TensorType(x.dtype, x.shape, x.known if x.dtype in INDEX_TYPES or x.size == 0 else None)
+
+
+def _refined(own: TensorType, source: TensorType, keeps_values: bool) -> TensorType:
+    if source.shape is None or own.dtype != source.dtype:
+        return own
+    if keeps_values and source.known is not None and source.dtype in INDEX_TYPES and source.shape:
+        return source
+    return source._replace(known=None) if own.shape is None else own
+
+
+def _origin(x: Output) -> Node:
+    while x.node.op in (*PASSES_ON, "TensorListPushBack", "TensorListPopBack"):
+        x = carried(x.node)
+    return x.node
+
+
+def is_invariant(merge: Node) -> bool:
+    """Whether a loop hands this variable round unchanged."""
+    node = next((x.node for x in merge.inputs if x.node.op == "NextIteration"), None)
+    while node is not None and node.op in ("NextIteration", "Identity", "Switch"):
+        node = node.inputs[0].node
+    return node is merge

@@ -1,0 +1,1 @@
+"""The steps of the pass. `grappler/pipeline.py` gives their order."""

@@ -1,0 +1,124 @@
+"""Replaces each region that is worth it by one node that carries a kernel."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import posixpath
+import re
+from typing import Sequence
+
+from tf_ipu_ops.compiler import schedule
+from tf_ipu_ops.compiler.schedule.blocks import BlockedPhase
+from tf_ipu_ops.compiler.schedule.memory import Memory
+from tf_ipu_ops.grappler.analysis import branches, costs, inference, regions
+from tf_ipu_ops.grappler.analysis.inference import Analysis
+from tf_ipu_ops.grappler.graph import Graph, Node, Output
+from tf_ipu_ops.grappler.lowering import Declined, Lowering
+from tf_ipu_ops.grappler.marks import MarkedNode
+from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
+from tf_ipu_ops.ir.kernel import Buffer, Kernel
+from tf_ipu_ops.ir.views import View
+from tf_ipu_ops.reporting.report import Refusal, Report
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class KernelNode(Node):
+    members: dict[Node, tuple[list[Output], list[Node]]] = dataclasses.field(default_factory=dict)
+    """The nodes that it replaces, with the inputs and ordering edges that they had."""
+    arguments: list[Output] = dataclasses.field(default_factory=list)
+    results: list[Output] = dataclasses.field(default_factory=list)
+    """Its inputs and outputs, as its members knew them."""
+    kernel: Kernel = dataclasses.field(default_factory=Kernel)
+    phases: list[BlockedPhase] = dataclasses.field(default_factory=list)
+    memory: Memory = dataclasses.field(default_factory=lambda: Memory(Kernel(), ()))
+    overwrites: dict[Buffer, Buffer] = dataclasses.field(default_factory=dict)
+
+    @property
+    def single_op(self) -> MarkedNode | None:
+        """The package op that it stands for, if it is nothing more."""
+        working = [node for node in self.members if node.op not in costs.FREE_OPS]
+        return working[0] if len(working) == 1 and isinstance(working[0], MarkedNode) else None
+
+
+def fuse(graph: Graph, options: Options, report: Report) -> None:
+    analysis = inference.analyze(graph)
+    when = branches.find_branches(graph)
+    regions.hoist_constants_controls(graph, analysis)
+    if options is PACKAGE_OPS_ONLY:
+        analysis.stages = {node: stages for node, stages in analysis.stages.items() if isinstance(node, MarkedNode)}
+    if options.fuse or options is PACKAGE_OPS_ONLY:
+        found = regions.find_regions(graph, analysis, when)
+    else:
+        found = [[node] for node in analysis.stages if isinstance(node, MarkedNode) and not node.is_pattern]
+    for node, reason in analysis.refusals.items():
+        if node.op not in costs.FREE_OPS and (options.fuse or isinstance(node, MarkedNode)):
+            report.declined.append(Refusal(node.name, reason))
+
+    kernels: dict[Node, Node] = {}
+    outputs: dict[Output, Output] = {}
+    for members in found:
+        try:
+            costs.require_gain(members, analysis)
+            node = _kernel_node(graph, members, analysis)
+        except Declined as refusal:
+            report.declined.extend(Refusal(node.name, str(refusal)) for node in members if analysis.stages[node])
+            continue
+        kernels.update(dict.fromkeys(members, node))
+        outputs.update({x: node.output(i) for i, x in enumerate(node.results)})
+        graph.nodes += [
+            Node(m.name, "NoOp", m.device, controls={node: None}) for m in members if m.name in graph.required
+        ]
+    report.stock_share = costs.stock_share(graph, analysis, kernels)
+    graph.substitute(kernels, outputs)
+
+
+def _kernel_node(graph: Graph, members: Sequence[Node], analysis: Analysis) -> KernelNode:
+    inside = set(members)
+    b = Lowering(analysis.consumers)
+    views: dict[Output, View] = {}
+    arguments: list[Output] = []
+
+    def view(x: Output) -> View:
+        if x not in views:
+            views[x] = b.receive(x.type, x.node in analysis.constants)
+            arguments.extend([x] * (x.node not in analysis.constants))
+        return views[x]
+
+    results = []
+    for member in members:
+        for i, result in enumerate(b.lower(member, view)):
+            views[member.output(i)] = result
+            if not inside.issuperset(analysis.consumers.get(member.output(i), ())):
+                results.append(member.output(i))
+    arguments.extend(b.handles)
+    kernel = b.finish([views[x] for x in results], b.assigned)
+    phases = schedule.schedule(kernel, graph.threads)
+    return KernelNode(
+        name=_name(graph, members, analysis),
+        op="IpuStatefulKernel" if b.handles else "IpuKernel",
+        device=members[0].device,
+        inputs=list(arguments),
+        types=[x.type for x in results],
+        controls={before: None for member in members for before in member.controls if before not in inside},
+        stateful=bool(b.assigned),
+        members={member: (member.inputs, list(member.controls)) for member in members},
+        arguments=arguments,
+        results=results,
+        kernel=kernel,
+        phases=phases,
+        memory=Memory(kernel, phases),
+    )
+
+
+def _name(graph: Graph, members: Sequence[Node], analysis: Analysis) -> str:
+    """For the profiler: the scope that the members share, and the ops that take the most time."""
+    working = [node for node in members if analysis.stages[node]]
+    if len(working) == 1 and working[0].name not in graph.required:
+        return working[0].name
+    work: collections.Counter[str] = collections.Counter()
+    for node in working:
+        label = node.table_name if isinstance(node, MarkedNode) else node.op
+        work[re.sub(r"[^A-Za-z0-9]", "", label)] += analysis.cycles[node]
+    scope = posixpath.commonpath([posixpath.dirname(node.name) for node in working])
+    return graph.unique_name(f"{scope}/fused_{'_'.join(op for op, _ in work.most_common(3))}".lstrip("/"))

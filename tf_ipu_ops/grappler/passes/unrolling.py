@@ -1,0 +1,155 @@
+"""Unrolls loops whose trip count is a constant, such as a recurrent layer's.
+
+TensorFlow's executor spends longer on each iteration than a small cell's arithmetic takes, and keeps
+every intermediate for the gradient. Unrolled, a block of rows goes through all steps, forward and
+backward, in one kernel.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Mapping, Sequence
+
+from tf_ipu_ops.grappler.analysis import branches
+from tf_ipu_ops.grappler.analysis.counting import Counter
+from tf_ipu_ops.grappler.analysis.inference import is_invariant
+from tf_ipu_ops.grappler.graph import (
+    CONTROL_FLOW,
+    Graph,
+    Node,
+    Output,
+    TensorType,
+    carried,
+    constant_node,
+)
+from tf_ipu_ops.grappler.lowering import RULES
+from tf_ipu_ops.grappler.options import Options
+from tf_ipu_ops.grappler.passes import identities
+from tf_ipu_ops.grappler.passes.tensor_lists import LIST_OPS, forward_elements
+from tf_ipu_ops.reporting.report import Refusal, Report
+
+_MOST_NODES = 8000
+"""In one unrolled loop. The pass takes about a second for 5,000."""
+_READS = ("ReadVariableOp", "VariableShape")
+
+
+def unroll_loops(graph: Graph, options: Options, report: Report) -> None:
+    if not options.fuse or not any(node.op == "Enter" for node in graph):
+        return
+    where = branches.find_branches(graph)
+    loops: dict[str, list[Node]] = {}
+    for node in graph:
+        frames = where[node.inputs[0].node if node.op == "Exit" else node].loops
+        if frames:
+            loops.setdefault(frames[0], []).append(node)
+    counter = Counter()
+    exits = counter.replaced
+    made: dict[Node, None] = {}
+    for nodes in sorted(loops.values(), key=lambda nodes: graph.nodes.index(nodes[-1])):
+        loop = _Loop(graph, nodes, counter)
+        reason = loop.obstacle(where) or loop.unroll()
+        if reason:
+            report.declined.append(Refusal(nodes[0].attribute("frame_name"), f"the loop is not unrolled, as {reason}"))
+        else:
+            made.update(dict.fromkeys(loop.made))
+            exits.update(loop.exits)
+    graph.nodes += made
+    graph.substitute(exits)
+    if exits:
+        forward_elements(graph)
+        identities.bypass(graph, options, report)
+        # Waiting for a loop meant waiting for all its results, of which only its reads can matter.
+        for node in graph:
+            node.controls = {
+                n: None for n in node.controls if n.op not in LIST_OPS and (n not in made or n.op in _READS)
+            }
+        graph.tidy()
+
+
+class _Loop:
+    def __init__(self, graph: Graph, nodes: Sequence[Node], counter: Counter) -> None:
+        self.graph, self.nodes, self.counter = graph, nodes, counter
+        self.merges = [node for node in nodes if node.op == "Merge"]
+        self.made: list[Node] = []
+        self.exits: dict[Node, Node] = {}
+        self.copies: dict[tuple[Node, tuple[Output, ...]], Sequence[Output]] = {}
+        self.waits = {before: None for node in nodes if node.op == "Enter" for before in node.controls}
+
+    def obstacle(self, where: Mapping[Node, branches.Branch]) -> str | None:
+        entries = [node for node in self.nodes if node.op == "Enter"]
+        if any(len(where[node].loops) > 1 or where[node].conditions for node in entries):
+            return "it is inside a branch or holds another loop"
+        if any(carried(merge).node.op != "Enter" for merge in self.merges):
+            return "its body branches"
+        for node in self.nodes:
+            known = node.op in RULES or node.op in LIST_OPS or node.op in CONTROL_FLOW or node.op == "Const"
+            if (
+                not (known and node.on_host)
+                or (node.stateful and node.op not in _READS)
+                or node.name in self.graph.required
+            ):
+                return f"{node.name} has an effect or no generated code"
+        return None
+
+    def unroll(self) -> str | None:
+        """Nothing in the loop has an effect, so the ordering edges within it can go."""
+        (test,) = (node.inputs[0] for node in self.nodes if node.op == "LoopCond")
+        values = {node.output(): node.inputs[0] for node in self.nodes if node.op == "Enter"}
+        state = {merge: values[carried(merge)] for merge in self.merges}
+        following = {
+            merge: next(x.node.inputs[0] for x in merge.inputs if x.node.op == "NextIteration")
+            for merge in self.merges
+            if not is_invariant(merge)
+        }
+        trips = 0
+        while True:
+            current = {**values, **{merge.output(): value for merge, value in state.items()}}
+            going = self.counter.value(self._evaluate(test, current))
+            if going is None:
+                return "its number of iterations is not a constant"
+            if not going:
+                break
+            state.update({merge: self._evaluate(x, current) for merge, x in following.items()})
+            trips += 1
+            if max(trips, len(self.made)) > _MOST_NODES:
+                return f"it would come to over {_MOST_NODES:,} nodes"
+        if not trips:
+            return "it never runs"
+        reads = {node: None for node in self.made if node.op in _READS}
+        for node in (node for node in self.nodes if node.op == "Exit"):
+            result = state[node.inputs[0].node.inputs[0].node]
+            # Whatever waited for the loop, in order to update a variable, now waits for its reads.
+            end = node.derive(node.name, "Identity", [result], node.types, T=node.dtype)
+            self.exits[node] = dataclasses.replace(end, controls={**self.waits, **reads}, inferred=node.inferred)
+        return None
+
+    def _evaluate(self, wanted: Output, current: dict[Output, Output]) -> Output:
+        """The copy of `wanted` for the iteration that `current` describes."""
+        pending = [wanted]
+        while pending:
+            x = pending[-1]
+            passes_on = x.node.op in ("Switch", "Identity")
+            inputs = x.node.inputs[:1] if passes_on else x.node.inputs
+            missing = [] if x in current else [y for y in inputs if y not in current]
+            if missing:
+                pending += missing
+                continue
+            pending.pop()
+            if x not in current:
+                operands = tuple(current[y] for y in inputs)
+                current[x] = operands[0] if passes_on else self._copy(x.node, operands)[x.index]
+        return current[wanted]
+
+    def _copy(self, node: Node, inputs: tuple[Output, ...]) -> Sequence[Output]:
+        """What does not change between iterations is made once, and counters become constants."""
+        if (node, inputs) not in self.copies:
+            # A constant is copied once, and the shim gives a large one its value back by name.
+            name = node.name if node.op == "Const" else self.graph.unique_name(node.name)
+            copy = dataclasses.replace(node, name=name, inputs=list(inputs), types=list(node.types), controls={})
+            copy.controls = dict(self.waits) if node.op in _READS else {}
+            number = self.counter.value(copy.output())
+            if number is not None:
+                copy = constant_node(name, node.device, TensorType(node.types[0].dtype, (), number))
+            self.made.append(copy)
+            self.copies[node, inputs] = [copy.output(i) for i in range(len(copy.types))]
+        return self.copies[node, inputs]

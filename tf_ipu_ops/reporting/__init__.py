@@ -1,0 +1,1 @@
+"""What users see of the pass: `explain`, reports, tables and pictures."""

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Callable
 from tf_ipu_ops import formulas, functions, layers
 from tf_ipu_ops.custom_ops.cpu.runtime import SlowPathWarning
 from tf_ipu_ops.functions import elementwise
-from tf_ipu_ops.grappler import PassFailedWarning, disable, enable, enabled, optimize, reports
+from tf_ipu_ops.grappler import PassFailedWarning, disable, enable, enabled, optimize
 from tf_ipu_ops.reporting.explain import explain
+from tf_ipu_ops.reporting.report import reports
 from tf_ipu_ops.strategy import IPUStrategy
 
 globals().update(functions.FUNCTIONS)

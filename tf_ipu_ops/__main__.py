@@ -26,6 +26,7 @@ from tf_ipu_ops.custom_ops.cpu import runtime
 from tf_ipu_ops.custom_ops.poplar import build as poplar_build
 from tf_ipu_ops.reporting import summary
 from tf_ipu_ops.reporting.explain import UNKNOWN_SIZE, Call, as_call, explain
+from tf_ipu_ops.reporting.report import reports
 
 _TOO_CLOSE_TO_CALL = 1.03
 
@@ -158,13 +159,13 @@ def run(argv: Sequence[str]) -> int:
 def _sum_up(whole: bool) -> str:
     if not runtime.available():
         return f"tf_ipu_ops changed nothing. {runtime.unavailable_reason()}"
-    reports = grappler.reports()
-    if not reports:
+    seen = reports()
+    if not seen:
         return "tf_ipu_ops saw no tf.function. It leaves eager code and functions under jit_compile=True alone."
-    changed = [report for report in reports if report.kernels or report.patterns]
+    changed = [report for report in seen if report.kernels or report.patterns]
     lines = (f"\n{report}" if whole else f"  {summary.headline(report)}" for report in changed)
     return "\n".join(
-        (f"tf_ipu_ops changed {len(changed)} of the last {summary.counted(len(reports), 'function')}.", *lines)
+        (f"tf_ipu_ops changed {len(changed)} of the last {summary.counted(len(seen), 'function')}.", *lines)
     )
 
 

@@ -13,10 +13,11 @@ import numpy as np
 import tensorflow as tf
 from tabulate import tabulate
 
-from tf_ipu_ops import cache, compat, functions, grappler
+from tf_ipu_ops import cache, compat, functions
 from tf_ipu_ops.compiler import target
 from tf_ipu_ops.custom_ops.cpu import build, runtime
 from tf_ipu_ops.custom_ops.poplar import build as poplar_build
+from tf_ipu_ops.reporting.report import reports
 from tf_ipu_ops.reporting.summary import byte_size, counted
 from tf_ipu_ops.strategy import IPUStrategy
 
@@ -103,7 +104,7 @@ def _self_test() -> str:
         with strategy.scope():
             traced = strategy.run(tf.function(value_and_gradient), (tf.constant(x),))
     np.testing.assert_allclose([eager, traced], [expected] * 2, rtol=1e-4, atol=1e-5)
-    if runtime.available() and not any(report.kernels for report in grappler.reports()):
+    if runtime.available() and not any(report.kernels for report in reports()):
         raise Fault("The answers are right, but the pass made no kernel. Any warning above says why.")
     return "Values and gradients match NumPy's, eagerly and under IPUStrategy."
 

@@ -11,6 +11,7 @@ from keras import layers
 from tf_ipu_ops import grappler
 from tf_ipu_ops.compiler import jit, target
 from tf_ipu_ops.reporting.explain import explain
+from tf_ipu_ops.reporting.report import reports
 
 
 def gradients_of_a_varied_model(dtype: str):
@@ -37,7 +38,7 @@ def test_avx2_code_is_right(monkeypatch, dtype, tolerance):
     gradients, images = gradients_of_a_varied_model(dtype)
     for got, expected in zip(grappler.optimize(gradients)(images), gradients(images)):
         np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * np.abs(expected).max())
-    code = jit.assembly(max(grappler.reports()[-1].kernels[0].sources, key=len), target.host())
+    code = jit.assembly(max(reports()[-1].kernels[0].sources, key=len), target.host())
     assert "ymm" in code
     assert "zmm" not in code
 

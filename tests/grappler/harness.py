@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_ipu_ops import grappler
 from tf_ipu_ops.custom_ops.cpu import runtime
+from tf_ipu_ops.reporting.report import reports
 
 needs_the_pass = pytest.mark.skipif(tf.__version__.startswith("2.6."), reason="The host runs stock ops there.")
 
@@ -25,12 +26,12 @@ class Optimized:
         """How many kernels ran their original nodes in the last call."""
 
     def __call__(self, *args):
-        fallbacks, earlier = runtime.fallback_runs(), grappler.reports()
+        fallbacks, earlier = runtime.fallback_runs(), reports()
         try:
             return self.function(*args)
         finally:
             self.fallbacks = runtime.fallback_runs() - fallbacks
-            new = [report for report in grappler.reports() if not any(report is old for old in earlier)]
+            new = [report for report in reports() if not any(report is old for old in earlier)]
             self.report = new[-1] if new else self.report
 
     @property

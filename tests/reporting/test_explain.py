@@ -9,6 +9,7 @@ from tests.small_model import small_model
 from tf_ipu_ops import grappler
 from tf_ipu_ops.custom_ops.cpu import runtime
 from tf_ipu_ops.reporting.explain import as_call, explain
+from tf_ipu_ops.reporting.report import reports
 
 X, Y = np.ones((64, 16), "float32"), np.zeros(64, "int32")
 
@@ -115,7 +116,7 @@ def test_says_why_when_the_back_end_is_off(monkeypatch):
 def test_reports_cover_functions_that_a_library_hides():
     with grappler.enabled():
         small_model().predict_on_batch(X)
-    assert fused_layers(grappler.reports()[-1]) >= {"hidden", "head"}
+    assert fused_layers(reports()[-1]) >= {"hidden", "head"}
 
 
 def test_a_call_that_xla_compiles_is_declined_with_that_reason():

@@ -10,9 +10,10 @@ import tensorflow as tf
 
 import tf_ipu_ops as ipu
 from tests.small_model import small_model
+from tf_ipu_ops.grappler.record import InplaceChoice, KernelReport, Refusal
 from tf_ipu_ops.reporting import summary
 from tf_ipu_ops.reporting.explain import explain
-from tf_ipu_ops.reporting.report import InplaceChoice, KernelReport, Refusal, Report
+from tf_ipu_ops.reporting.report import Report
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tf_ipu_ops.grappler.control import disable, enable, enabled, mark_trace, optimize, reports
+from tf_ipu_ops.grappler.control import disable, enable, enabled, mark_trace, optimize
 from tf_ipu_ops.grappler.hook import PassFailedWarning
 
-__all__ = ["PassFailedWarning", "disable", "enable", "enabled", "mark_trace", "optimize", "reports"]
+__all__ = ["PassFailedWarning", "disable", "enable", "enabled", "mark_trace", "optimize"]

@@ -18,7 +18,7 @@ from tf_ipu_ops.custom_ops import binding
 from tf_ipu_ops.grappler import hook, pipeline
 from tf_ipu_ops.grappler.graph import Graph
 from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
-from tf_ipu_ops.reporting.report import Report
+from tf_ipu_ops.grappler.record import Record
 
 _OPTIONS_ATTRIBUTE = "_ipu_options"
 _REHEARSAL_ATTRIBUTE = "_ipu_rehearsal"
@@ -26,11 +26,11 @@ _REHEARSAL_ATTRIBUTE = "_ipu_rehearsal"
 _PROCESS = uuid.uuid4().hex
 """Marks travel with exports. Those of another process mean nothing here."""
 _ITERATOR_PREFIX = "__inference__remote_"
-"""A distributed dataset makes several such functions in every epoch, which would crowd the user's out of `reports`."""
+"""A distributed dataset makes several such functions in every epoch, which would crowd the user's out of `records`."""
 
 _everywhere: Options | None = None
-_reports: collections.deque[Report] = collections.deque(maxlen=64)
-_explained: dict[str, Report] = {}
+_records: collections.deque[Record] = collections.deque(maxlen=64)
+_explained: dict[str, Record] = {}
 
 
 def enable(**options: Any) -> None:
@@ -85,8 +85,8 @@ def optimize(fn: Callable[..., Any] | None = None, *, input_signature: Any = Non
     return tf.function(_marked(fn, compat.traced_body(fn), parsed), autograph=False, **settings)
 
 
-def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | None) -> Report:
-    """The report on `fn(*args)`, which is prepared as for a real call and then not run.
+def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | None) -> Record:
+    """The record of `fn(*args)`, which is prepared as for a real call and then not run.
 
     With no `options`, those apply that `fn` was optimized with, or else `enable`'s, or else the defaults.
     """
@@ -94,7 +94,7 @@ def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | N
     marked = _marked(fn, compat.autograph(fn), options, ticket)
     function = tf.function(marked, autograph=False, **compat.tracing_settings(fn))
     if not _start():
-        return Report(function.python_function.__name__)
+        return Record(function.python_function.__name__)
     eagerly = tf.config.functions_run_eagerly()
     try:
         tf.config.run_functions_eagerly(False)
@@ -102,16 +102,16 @@ def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | N
             function(*args)
     finally:
         tf.config.run_functions_eagerly(eagerly)
-    return _explained.pop(ticket, None) or Report(function.python_function.__name__)
+    return _explained.pop(ticket, None) or Record(function.python_function.__name__)
 
 
-def reports() -> list[Report]:
-    """The reports on the last 64 functions that the pass has seen, oldest first."""
-    return list(_reports)
+def records() -> list[Record]:
+    """The records of the last 64 functions that the pass has seen, oldest first."""
+    return list(_records)
 
 
-def remember(report: Report) -> None:
-    _reports.append(report)
+def remember(record: Record) -> None:
+    _records.append(record)
 
 
 def _marked(fn: Any, body: Callable[..., Any], options: Options | None, ticket: str = "") -> Callable[..., Any]:
@@ -155,13 +155,13 @@ def _handle(graph: Graph, function: str) -> graph_pb2.GraphDef | None:
     ticket = next((ticket for ticket, _ in marks if ticket), None)
     chosen = [Options.parse("optimize", fields) for _, fields in marks if fields]
     options = chosen[0] if chosen else _everywhere or (Options() if ticket else PACKAGE_OPS_ONLY)
-    report = pipeline.run(graph, options, function)
+    record = pipeline.run(graph, options, function)
     if ticket:
-        _explained[ticket] = report
+        _explained[ticket] = record
         return None
     if options is not PACKAGE_OPS_ONLY and not function.startswith(_ITERATOR_PREFIX):
-        remember(report)
-    return None if report.graph_def is graph.definition else report.graph_def
+        remember(record)
+    return None if record.graph_def is graph.definition else record.graph_def
 
 
 binding.before_first_mark.append(_start)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from tf_ipu_ops.grappler import marks
 from tf_ipu_ops.grappler.graph import Graph
 from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.passes import emission, fusion, identities, inplace, patterns, unrolling
-from tf_ipu_ops.reporting.report import Report
+from tf_ipu_ops.grappler.record import Record
 
 PASSES = (
     patterns.rewrite_patterns,  # Before fusion, which hides the nodes that patterns match.
@@ -20,16 +20,16 @@ PASSES = (
 )
 
 
-def run(graph: Graph, options: Options, function: str) -> Report:
+def run(graph: Graph, options: Options, function: str) -> Record:
     started = time.perf_counter()
-    report = Report(function, original_graph_def=graph.definition, graph_def=graph.definition)
+    record = Record(function, original_graph_def=graph.definition, graph_def=graph.definition)
     graph.tidy()
     marks.collapse(graph)  # Before the identities go, which delimit the marks.
     for step in PASSES:
-        step(graph, options, report)
-    if report.kernels or report.patterns:
+        step(graph, options, record)
+    if record.kernels or record.patterns:
         marks.restore(graph)
         identities.shield_outputs(graph)
-        report.graph_def = graph.to_graph_def()
-    report.seconds = time.perf_counter() - started
-    return report
+        record.graph_def = graph.to_graph_def()
+    record.seconds = time.perf_counter() - started
+    return record

@@ -6,17 +6,15 @@ import collections
 import fnmatch
 import html
 import textwrap
-from typing import TYPE_CHECKING, Container, Iterable, Mapping, NamedTuple, Sequence
+from typing import Container, Iterable, Mapping, NamedTuple, Sequence
 
 import graphviz
 from tensorflow.core.framework import graph_pb2, node_def_pb2, types_pb2
 
 from tf_ipu_ops.custom_ops.binding import NAME_ATTRIBUTE
+from tf_ipu_ops.grappler.record import Record
 from tf_ipu_ops.reporting import summary
-from tf_ipu_ops.reporting.layer_names import Layer, layers_of
-
-if TYPE_CHECKING:
-    from tf_ipu_ops.reporting.report import Report
+from tf_ipu_ops.reporting.layer_names import Layer, layers_of, recorded_layers
 
 _MOST_BOXES = 40
 _STOCK_COLOUR, _REWRITTEN_COLOUR = "#e8e8e8", "#ffffff"
@@ -34,10 +32,10 @@ class _Op(NamedTuple):
     kernel_label: str = ""
 
 
-def draw(report: Report, only: str) -> graphviz.Digraph:
+def draw(report: Record, only: str) -> graphviz.Digraph:
     """See `Report.draw`."""
     kept = [node.name for node in report.graph_def.node]
-    layers = report.layers()
+    layers = recorded_layers(report)
     every_layer = {**layers_of(kept), **layers}
     chosen = {name for name, layer in every_layer.items() if fnmatch.fnmatchcase(layer.name, only)}
     if layers and not chosen:
@@ -190,7 +188,7 @@ def _ops_label(box: list[_Op], by_layer: bool) -> str:
     return _label(layers, [types]) if by_layer and layers else _label(types, [layers])
 
 
-def _kernel_label(report: Report, number: int, layers: Mapping[str, Layer]) -> str:
+def _kernel_label(report: Record, number: int, layers: Mapping[str, Layer]) -> str:
     kernel = report.kernels[number]
     variants = [choice.variant for choice in report.inplace if choice.node == kernel.node]
     gains = [f"saves {summary.byte_size(kernel.bytes_saved)}"] * bool(kernel.bytes_saved) + variants

@@ -38,9 +38,10 @@ def explain(fn: Any, *args: Any, **options: Any) -> Report:
     parsed = Options.parse("explain", options) if options else None
     call = as_call(fn, args)
     if compat.graphcore():
-        report = ipu_rewriting.rehearse(call.function, call.args, parsed or Options())
+        record = ipu_rewriting.rehearse(call.function, call.args, parsed or Options())
     else:
-        report = control.rehearse(call.function, call.args, parsed)
+        record = control.rehearse(call.function, call.args, parsed)
+    report = Report(**vars(record))
     report.function = call.name
     if not report.original_graph_def.node:
         report.note = runtime.unavailable_reason() or "The pass did not see this function. Any warning above says why."

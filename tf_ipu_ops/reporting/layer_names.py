@@ -6,6 +6,8 @@ import collections
 import re
 from typing import Iterable, NamedTuple
 
+from tf_ipu_ops.grappler.record import Record
+
 _GRADIENT_SCOPE = re.compile(r"(gradient_tape|gradients)(_\d+)?")
 # TensorFlow's own scopes, for inlined calls, control flow and gradients. Lowering numbers its own, as in `body/_1`.
 _PLUMBING_SCOPE = re.compile(r"(gradient_tape|gradients|while|cond|\w+_grad|(Stateful)?PartitionedCall|Func)(_\d+)?")
@@ -20,6 +22,16 @@ class Layer(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name} gradient".lstrip() if self.is_gradient else self.name
+
+
+def recorded_layers(record: Record) -> dict[str, Layer]:
+    """See `Report.layers`."""
+    members = dict.fromkeys(name for kernel in record.kernels for name, _ in kernel.members)
+    names = []
+    for node in record.original_graph_def.node:
+        scope = node.name.rpartition("/")[0]  # A package op goes by the name of its scope.
+        names += [scope, node.name] if scope in members else [node.name]
+    return layers_of(dict.fromkeys((*names, *members)))
 
 
 def layers_of(node_names: Iterable[str]) -> dict[str, Layer]:

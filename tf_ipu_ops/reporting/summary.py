@@ -5,14 +5,12 @@ from __future__ import annotations
 import collections
 import re
 import textwrap
-from typing import TYPE_CHECKING, Iterable, Mapping, Sequence, TypeVar
+from typing import Iterable, Mapping, Sequence, TypeVar
 
 from tabulate import tabulate
 
-from tf_ipu_ops.reporting.layer_names import Layer
-
-if TYPE_CHECKING:
-    from tf_ipu_ops.reporting.report import KernelReport, Report
+from tf_ipu_ops.grappler.record import KernelReport, Record
+from tf_ipu_ops.reporting.layer_names import Layer, recorded_layers
 
 BOOKKEEPING_OPS = ("Const", "Identity", "IdentityN", "NoOp", "ReadVariableOp")
 _VIEW_OPS = ("Reshape", "Squeeze", "ExpandDims")
@@ -23,10 +21,10 @@ _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
 
-def text(report: Report, rows: int | None) -> str:
+def text(report: Record, rows: int | None) -> str:
     if report.note:
         return f"{report.title}: unchanged. {report.note}"
-    layers = report.layers()
+    layers = recorded_layers(report)
     kernels = [
         (number, layers_in(kernel, layers), ops_in(kernel), byte_size(kernel.bytes_saved))
         for number, kernel in sorted(enumerate(report.kernels), key=lambda item: -item[1].bytes_saved)
@@ -61,7 +59,7 @@ def text(report: Report, rows: int | None) -> str:
     return "\n\n".join(section for section in sections if section)
 
 
-def headline(report: Report) -> str:
+def headline(report: Record) -> str:
     fused = sum(op not in BOOKKEEPING_OPS for kernel in report.kernels for _, op in kernel.members)
     return (
         f"{report.title}: {counted(fused, 'op')} in {counted(len(report.kernels), 'kernel')}, "
@@ -132,7 +130,7 @@ def _table(headings: Sequence[str], lines: Sequence[Sequence[object]], rows: int
     return tabulate(shown, headings, disable_numparse=True) + rest
 
 
-def _outlook(report: Report) -> str:
+def _outlook(report: Record) -> str:
     saving = f"Each call keeps {byte_size(report.bytes_saved)} of results from needing memory of their own."
     share = report.stock_share
     if share is None:

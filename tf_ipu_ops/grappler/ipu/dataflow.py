@@ -11,9 +11,9 @@ from tf_ipu_ops import compat
 from tf_ipu_ops.custom_ops.binding import FORMULA_ATTRIBUTE, NAME_ATTRIBUTE
 from tf_ipu_ops.custom_ops.poplar import binding as poplar
 from tf_ipu_ops.custom_ops.poplar.lowering import Unsupported
+from tf_ipu_ops.grappler.record import Refusal
 from tf_ipu_ops.ir import serialize
 from tf_ipu_ops.ir.formula import Formula
-from tf_ipu_ops.reporting.report import Refusal
 
 _SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _loads = functools.lru_cache(maxsize=1024)(serialize.loads)

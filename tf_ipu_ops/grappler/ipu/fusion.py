@@ -16,9 +16,9 @@ from tf_ipu_ops.custom_ops.poplar import binding as poplar
 from tf_ipu_ops.custom_ops.poplar.lowering import Unsupported, lower
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.ipu.dataflow import Dataflow, runs_on_ipu
+from tf_ipu_ops.grappler.record import Refusal
 from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
 from tf_ipu_ops.ir.formula import Expr, Formula, const, placeholder
-from tf_ipu_ops.reporting.report import Refusal
 
 _POPNN = "Graphcore's compiler calls popnn's assembly for it"
 _GUARDED = "its formula needs comparisons, which would keep the codelet from being vectorized"

@@ -14,7 +14,7 @@ from tf_ipu_ops import ops
 from tf_ipu_ops.grappler.ipu.dataflow import Dataflow
 from tf_ipu_ops.grappler.ipu.fusion import Group
 from tf_ipu_ops.grappler.options import DEFAULT_PRIORITY, FUSED_VARIANT, Options
-from tf_ipu_ops.reporting.report import Refusal
+from tf_ipu_ops.grappler.record import Refusal
 
 _KEPT = ("Placeholder", "Const", "ReadVariableOp", "Enter", "Switch", "Merge")
 _VIEWS = (

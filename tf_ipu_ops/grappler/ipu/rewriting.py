@@ -14,7 +14,7 @@ from tf_ipu_ops.grappler import hook
 from tf_ipu_ops.grappler.ipu import fusion, inplace
 from tf_ipu_ops.grappler.ipu.dataflow import Dataflow, runs_on_ipu
 from tf_ipu_ops.grappler.options import MANDATORY_PATTERNS, Options
-from tf_ipu_ops.reporting.report import InplaceChoice, KernelReport, Report
+from tf_ipu_ops.grappler.record import InplaceChoice, KernelReport, Record
 
 # The ops whose functions run on the IPU. The second row is Graphcore's: pipelines and outlined functions.
 _CALLERS = (
@@ -24,7 +24,7 @@ _CALLERS = (
 
 
 def trace_with_pass(
-    options: Options, publish: Callable[[Report], None], fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    options: Options, publish: Callable[[Record], None], fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Traces `fn` into the default graph, and rewrites what it added there.
 
@@ -37,7 +37,7 @@ def trace_with_pass(
         results = fn(*args, **kwargs)
     build.library_path()  # A missing SDK is the user's to mend, and no failure of the pass.
     began = time.perf_counter()
-    report = Report(getattr(graph, "name", ""), original_graph_def=graph.as_graph_def())
+    report = Record(getattr(graph, "name", ""), original_graph_def=graph.as_graph_def())
     with hook.warning_on_failure():
         flat = tf.nest.flatten(results, expand_composites=True)
         flat = _rewrite(graph.get_operations()[start:], flat, options, report)
@@ -47,9 +47,9 @@ def trace_with_pass(
     return results
 
 
-def rehearse(fn: Callable[..., Any], args: Sequence[Any], options: Options) -> Report:
+def rehearse(fn: Callable[..., Any], args: Sequence[Any], options: Options) -> Record:
     """The report on `fn(*args)`, which is traced for an IPU and not run."""
-    reports: list[Report] = []
+    reports: list[Record] = []
 
     def placed(*args: Any) -> Any:
         with tf.device("/device:IPU:0"):
@@ -59,7 +59,7 @@ def rehearse(fn: Callable[..., Any], args: Sequence[Any], options: Options) -> R
     return reports[-1]
 
 
-def _rewrite(nodes: Sequence[tf.Operation], results: Sequence[Any], options: Options, report: Report) -> list[Any]:
+def _rewrite(nodes: Sequence[tf.Operation], results: Sequence[Any], options: Options, report: Record) -> list[Any]:
     """Edits `nodes`, and returns what replaces `results`."""
     flow = Dataflow(nodes, [x for x in results if isinstance(x, (tf.Tensor, tf.Operation))])
     report.declined += flow.declined
@@ -79,7 +79,7 @@ def _rewrite(nodes: Sequence[tf.Operation], results: Sequence[Any], options: Opt
     return [new.get(x.ref(), x) if isinstance(x, tf.Tensor) else x for x in results]
 
 
-def _rewrite_callees(node: tf.Operation, options: Options, report: Report) -> None:
+def _rewrite_callees(node: tf.Operation, options: Options, report: Record) -> None:
     """Points `node` at rewritten copies of its functions. The originals may be shared, or differentiated later."""
     for key, attribute in node.node_def.attr.items():
         for function in [attribute.func] if attribute.HasField("func") else attribute.list.func:
@@ -92,7 +92,7 @@ def _rewrite_callees(node: tf.Operation, options: Options, report: Report) -> No
 
 
 def _emit(
-    flow: Dataflow, group: fusion.Group, operands: list[tf.Tensor], choice: inplace.Choice | None, report: Report
+    flow: Dataflow, group: fusion.Group, operands: list[tf.Tensor], choice: inplace.Choice | None, report: Record
 ) -> tf.Tensor:
     members = [(node.name, flow.op_name(node)) for node in reversed(group.members)]
     call = poplar.plan(

@@ -10,11 +10,11 @@ from tf_ipu_ops.grappler.graph import Graph, Node, Output, attribute_value, cons
 from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.passes.fusion import KernelNode
+from tf_ipu_ops.grappler.record import KernelReport, Record
 from tf_ipu_ops.ir import sizes
-from tf_ipu_ops.reporting.report import KernelReport, Report
 
 
-def compile_kernels(graph: Graph, options: Options, report: Report) -> None:
+def compile_kernels(graph: Graph, options: Options, record: Record) -> None:
     nodes = [node for node in graph if isinstance(node, KernelNode)]
     plans = [plan.Plan(node.kernel, node.phases, node.memory, node.overwrites) for node in nodes]
     for node, own_plan, attribute in zip(nodes, plans, plan.link(plans)):
@@ -28,7 +28,7 @@ def compile_kernels(graph: Graph, options: Options, report: Report) -> None:
             "original": attribute_value(_original(node, graph).SerializeToString()),
         }
         members = tuple((m.name, m.table_name if isinstance(m, MarkedNode) else m.op) for m in node.members)
-        report.kernels.append(
+        record.kernels.append(
             KernelReport(node.name, members, tuple(own_plan.sources), len(node.phases), _bytes_saved(node))
         )
 

@@ -17,9 +17,9 @@ from tf_ipu_ops.grappler.graph import Graph, Node, Output
 from tf_ipu_ops.grappler.lowering import Declined, Lowering
 from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
+from tf_ipu_ops.grappler.record import Record, Refusal
 from tf_ipu_ops.ir.kernel import Buffer, Kernel
 from tf_ipu_ops.ir.views import View
-from tf_ipu_ops.reporting.report import Refusal, Report
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -41,7 +41,7 @@ class KernelNode(Node):
         return working[0] if len(working) == 1 and isinstance(working[0], MarkedNode) else None
 
 
-def fuse(graph: Graph, options: Options, report: Report) -> None:
+def fuse(graph: Graph, options: Options, record: Record) -> None:
     analysis = inference.analyze(graph)
     when = branches.find_branches(graph)
     regions.hoist_constants_controls(graph, analysis)
@@ -53,7 +53,7 @@ def fuse(graph: Graph, options: Options, report: Report) -> None:
         found = [[node] for node in analysis.stages if isinstance(node, MarkedNode) and not node.is_pattern]
     for node, reason in analysis.refusals.items():
         if node.op not in costs.FREE_OPS and (options.fuse or isinstance(node, MarkedNode)):
-            report.declined.append(Refusal(node.name, reason))
+            record.declined.append(Refusal(node.name, reason))
 
     kernels: dict[Node, Node] = {}
     outputs: dict[Output, Output] = {}
@@ -62,14 +62,14 @@ def fuse(graph: Graph, options: Options, report: Report) -> None:
             costs.require_gain(members, analysis)
             node = _kernel_node(graph, members, analysis)
         except Declined as refusal:
-            report.declined.extend(Refusal(node.name, str(refusal)) for node in members if analysis.stages[node])
+            record.declined.extend(Refusal(node.name, str(refusal)) for node in members if analysis.stages[node])
             continue
         kernels.update(dict.fromkeys(members, node))
         outputs.update({x: node.output(i) for i, x in enumerate(node.results)})
         graph.nodes += [
             Node(m.name, "NoOp", m.device, controls={node: None}) for m in members if m.name in graph.required
         ]
-    report.stock_share = costs.stock_share(graph, analysis, kernels)
+    record.stock_share = costs.stock_share(graph, analysis, kernels)
     graph.substitute(kernels, outputs)
 
 

@@ -6,13 +6,13 @@ import tensorflow as tf
 
 from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Graph, Node, Output
 from tf_ipu_ops.grappler.options import Options
-from tf_ipu_ops.reporting.report import Report
+from tf_ipu_ops.grappler.record import Record
 
 _IDENTITIES = frozenset({"Identity", "IdentityN", "StopGradient", "PreventGradient"})
 _KERNELS = ("IpuKernel", "IpuStatefulKernel")
 
 
-def bypass(graph: Graph, options: Options, report: Report) -> None:
+def bypass(graph: Graph, options: Options, record: Record) -> None:
     """A reader takes over the identity's ordering edges. Control flow ops cannot, so they keep their identities."""
     passable: set[Node] = set()
     for node in graph:

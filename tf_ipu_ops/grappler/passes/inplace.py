@@ -15,7 +15,7 @@ from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Graph, Node, Output
 from tf_ipu_ops.grappler.lowering import Declined
 from tf_ipu_ops.grappler.options import DEFAULT_PRIORITY, FUSED_VARIANT, Options
 from tf_ipu_ops.grappler.passes.fusion import KernelNode
-from tf_ipu_ops.reporting.report import InplaceChoice, Refusal, Report
+from tf_ipu_ops.grappler.record import InplaceChoice, Record, Refusal
 
 _VIEWS = frozenset({"Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims", "Bitcast", "EnsureShape"})
 _SLICES = {"Slice": 0, "StridedSlice": 0, "Unpack": 0, "SplitV": 0, "Split": 1}
@@ -30,7 +30,7 @@ class _Candidate(NamedTuple):
     """Which input would be overwritten; -1 if that is a constant or variable inside the kernel."""
 
 
-def select_in_place(graph: Graph, options: Options, report: Report) -> None:
+def select_in_place(graph: Graph, options: Options, record: Record) -> None:
     """Candidates go by falling priority, and later nodes first among equals."""
     kernels = [node for node in reversed(graph.nodes) if isinstance(node, KernelNode)]
     if not options.inplace or not kernels:
@@ -39,9 +39,9 @@ def select_in_place(graph: Graph, options: Options, report: Report) -> None:
     candidates = [candidate for node in kernels for candidate in _candidates(node, options)]
     for candidate in sorted(candidates, key=lambda candidate: -candidate.priority):
         try:
-            report.inplace.append(selection.accept(candidate))
+            record.inplace.append(selection.accept(candidate))
         except Declined as refusal:
-            report.declined.append(Refusal(candidate.node.name, str(refusal), candidate.variant))
+            record.declined.append(Refusal(candidate.node.name, str(refusal), candidate.variant))
     for node in kernels:
         selection.free_variables(node)
     graph.tidy()

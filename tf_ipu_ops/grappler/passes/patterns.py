@@ -9,8 +9,8 @@ from tf_ipu_ops.grappler.graph import Graph, Node, Output
 from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.grappler.options import MANDATORY_PATTERNS, Options
 from tf_ipu_ops.grappler.passes import grouped_convolution
+from tf_ipu_ops.grappler.record import Record
 from tf_ipu_ops.ir import dtypes
-from tf_ipu_ops.reporting.report import Report
 
 
 def _reciprocal_grad(graph: Graph, node: Node) -> Sequence[Node] | None:
@@ -34,7 +34,7 @@ _REWRITES: dict[str, Callable[[Graph, Node], Sequence[Node] | None]] = {
 """Each returns the new nodes, the last of which takes the old one's place, or None if it does not match."""
 
 
-def rewrite_patterns(graph: Graph, options: Options, report: Report) -> None:
+def rewrite_patterns(graph: Graph, options: Options, record: Record) -> None:
     """The package's own gradient nodes carry their primitive ops with them, as their stock form."""
     replaced: dict[Node, Node] = {}
     for node in [node for node in graph if node.on_host]:
@@ -49,5 +49,5 @@ def rewrite_patterns(graph: Graph, options: Options, report: Report) -> None:
                 replaced[node] = nodes[-1]
                 applied.append(name)
         for name in applied:
-            report.patterns[name] = report.patterns.get(name, 0) + 1
+            record.patterns[name] = record.patterns.get(name, 0) + 1
     graph.substitute(replaced)

@@ -26,14 +26,14 @@ from tf_ipu_ops.grappler.lowering import RULES
 from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.passes import identities
 from tf_ipu_ops.grappler.passes.tensor_lists import LIST_OPS, forward_elements
-from tf_ipu_ops.reporting.report import Refusal, Report
+from tf_ipu_ops.grappler.record import Record, Refusal
 
 _MOST_NODES = 8000
 """In one unrolled loop. The pass takes about a second for 5,000."""
 _READS = ("ReadVariableOp", "VariableShape")
 
 
-def unroll_loops(graph: Graph, options: Options, report: Report) -> None:
+def unroll_loops(graph: Graph, options: Options, record: Record) -> None:
     if not options.fuse or not any(node.op == "Enter" for node in graph):
         return
     where = branches.find_branches(graph)
@@ -49,7 +49,7 @@ def unroll_loops(graph: Graph, options: Options, report: Report) -> None:
         loop = _Loop(graph, nodes, counter)
         reason = loop.obstacle(where) or loop.unroll()
         if reason:
-            report.declined.append(Refusal(nodes[0].attribute("frame_name"), f"the loop is not unrolled, as {reason}"))
+            record.declined.append(Refusal(nodes[0].attribute("frame_name"), f"the loop is not unrolled, as {reason}"))
         else:
             made.update(dict.fromkeys(loop.made))
             exits.update(loop.exits)
@@ -57,7 +57,7 @@ def unroll_loops(graph: Graph, options: Options, report: Report) -> None:
     graph.substitute(exits)
     if exits:
         forward_elements(graph)
-        identities.bypass(graph, options, report)
+        identities.bypass(graph, options, record)
         # Waiting for a loop meant waiting for all its results, of which only its reads can matter.
         for node in graph:
             node.controls = {

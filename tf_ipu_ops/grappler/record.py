@@ -1,0 +1,72 @@
+"""What the pass did to one function, as plain data. `reporting/` presents it."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import NamedTuple
+
+from tensorflow.core.framework import graph_pb2
+
+
+class KernelReport(NamedTuple):
+    node: str
+    """Its name in the rewritten graph."""
+    members: tuple[tuple[str, str], ...]
+    """The name and the op of each node that went into it."""
+    sources: tuple[str, ...]
+    """The LLVM IR of each of its loop nests."""
+    phases: int = 1
+    """How many times it passes over memory, with its threads meeting in between."""
+    bytes_saved: int = 0
+    """The bytes of its members' results that never reach memory."""
+
+    @property
+    def source(self) -> str:
+        return "\n".join(self.sources)
+
+
+class InplaceChoice(NamedTuple):
+    node: str
+    variant: str
+    target: str = ""
+    """The tensor that is overwritten."""
+    after: tuple[str, ...] = ()
+    """Other readers of the target, which an ordering edge now makes run first."""
+    bytes_saved: int = 0
+
+
+class Refusal(NamedTuple):
+    node: str
+    reason: str
+    variant: str | None = None
+    """The in-place variant that was refused, or None if it was fusion."""
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Record:
+    """Sizes that are unknown until the function runs are counted as 32."""
+
+    function: str = ""
+    patterns: dict[str, int] = dataclasses.field(default_factory=dict)
+    kernels: list[KernelReport] = dataclasses.field(default_factory=list)
+    inplace: list[InplaceChoice] = dataclasses.field(default_factory=list)
+    declined: list[Refusal] = dataclasses.field(default_factory=list)
+    original_graph_def: graph_pb2.GraphDef = dataclasses.field(default_factory=graph_pb2.GraphDef)
+    graph_def: graph_pb2.GraphDef = dataclasses.field(default_factory=graph_pb2.GraphDef)
+    """The graph that runs. Constants over 16 KiB are left empty in it."""
+    stock_share: float | None = None
+    """The estimated share of the original graph's work that stays with TensorFlow's kernels. None on the IPU."""
+    seconds: float = 0.0
+    note: str = ""
+    """Why the pass did not run, if it did not."""
+
+    @property
+    def title(self) -> str:
+        """The function's name as the user wrote it."""
+        return re.sub(r"^__(inference|forward|backward)_(.*)_\d+$", r"\2", self.function)
+
+    @property
+    def bytes_saved(self) -> int:
+        """The bytes, for each call, that fusion keeps out of memory or that in-place choices need not allocate."""
+        return sum(kernel.bytes_saved for kernel in self.kernels) + sum(choice.bytes_saved for choice in self.inplace)

@@ -12,6 +12,7 @@ from tests.compiler import accuracy
 from tests.compiler.harness import TARGETS, assert_identical, formula_of, module_text, numpy_type, run, samples
 from tf_ipu_ops.compiler import jit
 from tf_ipu_ops.compiler.target import NAMED
+from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import apply, cast, const, select
 from tf_ipu_ops.ir.primitives import PRIMITIVES
@@ -103,15 +104,20 @@ def test_casts_match_tensorflow(source, target):
     if source in ("float32", "float64"):  # Ties of both half types, and their neighbours.
         ties = np.arange(2**11, 2**13) / 2**11
         x = np.concatenate([x, ties, ties + 2**-23, ties + 2**-40, ties * 2**-16, ties * 2**14]).astype(source)
+        limits = np.outer([1, -1], 2.0 ** np.arange(66)).astype(source).ravel()  # And each integer type's ends.
+        near = [np.nextafter(limits, 0), np.nextafter(limits, 2 * limits), limits - 1, limits - 0.5, limits * 1.37]
+        x = np.concatenate([x, limits, *near])
+    x = np.resize(x, (-(-x.size // 1024), 1024))  # TensorFlow casts a row on one thread, and with no scalar tail.
     with np.errstate(all="ignore"):
         wide = x.astype(np.float64)
     normal = ~((wide != 0) & (np.abs(wide) < 2.0**-126))
-    formula = formula_of(lambda x: [cast(x, dtype) for dtype in dtypes.ALL], source)
+    formula = formula_of(lambda x: [STOCK_OPS["Cast"]({"DstT": dtype}.get, x) for dtype in dtypes.ALL], source)
     for dtype, actual in zip(dtypes.ALL, run(formula, x, target=target)):
         defined = normal
-        if source in dtypes.FLOATS and dtype in dtypes.INTEGERS:
+        if source in dtypes.FLOATS and dtype in dtypes.INTEGERS and not target.is_x86:
             defined = normal & (wide > np.iinfo(dtype).min - 1.0) & (wide < np.iinfo(dtype).max + 1.0)
-        assert_identical(actual[defined], tf.cast(tf.constant(x), dtype).numpy()[defined], dtype)
+        expected = np.stack([tf.cast(tf.constant(row), dtype).numpy() for row in x])
+        assert_identical(actual[defined], expected[defined], dtype)
 
 
 @pytest.mark.parametrize("dtype", dtypes.FLOATS)

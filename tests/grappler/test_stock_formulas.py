@@ -10,7 +10,9 @@ import tensorflow as tf
 
 from tests.compiler import accuracy
 from tests.compiler.harness import assert_identical, formula_of, run, samples
+from tests.grappler.harness import Optimized
 from tf_ipu_ops import grappler
+from tf_ipu_ops.compiler.target import host
 from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import walk
@@ -133,6 +135,25 @@ def test_rejected_integers_still_raise_under_the_pass(op):
     for y in (invalid, rejected):  # An argument, and a constant.
         with pytest.raises(stock.type):
             optimized(x, y)
+
+
+@pytest.mark.skipif(not host().is_x86, reason="The values are those of TensorFlow's x86-64 builds.")
+@pytest.mark.parametrize(
+    ("dtype", "scale", "right"),
+    [
+        ("uint8", 255, [255, 0]),
+        ("int8", 255, [127, -2]),
+        ("int16", 2**15, [32767, -327]),
+        ("uint16", 2**16, [65535, 0]),
+    ],
+)
+def test_a_cast_out_of_range_saturates(dtype, scale, right):
+    def function(x):
+        return tf.cast(x * scale + 0.25, dtype)
+
+    optimized, x = Optimized(function), tf.constant([1.01, -0.01] * 512)
+    assert optimized(x).numpy().tolist() == function(x).numpy().tolist() == right * 512
+    assert ("Cast" in optimized.fused_ops, optimized.fallbacks) == (True, 0)
 
 
 @pytest.mark.parametrize("dtype", dtypes.FLOATS)

@@ -12,6 +12,7 @@ import math
 import operator
 from typing import Any, Callable, NamedTuple
 
+from tf_ipu_ops import compat
 from tf_ipu_ops.compiler.llvm import rounded
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import Expr, Formula, Operand, apply, cast, const, placeholder, rewrite, select
@@ -45,7 +46,7 @@ class StockOp(NamedTuple):
 def _traced(op: StockOp, input_dtypes: tuple[str, ...], settings: tuple[Any, ...], spelling: str) -> Formula:
     """`spelling` keeps a setting of -0.0 apart from one of 0.0 in the cache."""
     inputs, dtype = [placeholder(i, each) for i, each in enumerate(input_dtypes)], input_dtypes[-1]
-    if dtype not in dtypes.HALVES or op.formula in (cast, select):
+    if dtype not in dtypes.HALVES or op.formula in (_cast, select):
         return Formula(input_dtypes, (op.formula(*inputs, *settings),))
 
     def round_to_half(node: Expr) -> Expr:
@@ -76,6 +77,14 @@ def _division(formula: Callable[..., Expr], types: tuple[str, ...] = dtypes.NUMB
 
 def _primitive(name: str) -> Callable[..., Expr]:
     return functools.partial(apply, name)
+
+
+def _cast(x: Expr, dtype: str) -> Expr:
+    """From some types, the vector loop saturates to uint16 on its way to uint8, and then reads that as signed."""
+    if dtype == "uint8" and x.dtype in compat.CAST_TO_UINT8_THROUGH_UINT16:
+        x = cast(x, dtypes.working_type(x.dtype))
+        x = select(x < 2.0**15, x, 0)
+    return cast(x, dtype)
 
 
 def _mul_no_nan(x: Expr, y: Expr) -> Expr:
@@ -172,7 +181,7 @@ STOCK_OPS: dict[str, StockOp] = {
     "DivNoNan": StockOp(lambda x, y: select(y == 0, 0, x / y)),
     "Xdivy": StockOp(lambda x, y: select(x == 0, x, x / y)),
     # Rounding and remainders.
-    "Cast": StockOp(cast, dtypes.ALL, attributes=("DstT",)),
+    "Cast": StockOp(_cast, dtypes.ALL, attributes=("DstT",)),
     "Floor": StockOp(_primitive("floor")),
     "Ceil": StockOp(_primitive("ceil")),
     "Rint": StockOp(_primitive("rint"), _WIDE),

@@ -36,7 +36,9 @@ def expand(outputs: Sequence[Expr], target: Target) -> list[Expr]:
         if node.op == "refined":
             return node.args[1]
         if node.op == "cast":
-            return arithmetic.convert(node.args[0], node.dtype)
+            truncates = node.args[0].dtype in dtypes.FLOATS and node.dtype in dtypes.INTEGERS
+            convert = arithmetic.truncate_as_on_x86 if truncates and target.is_x86 else arithmetic.convert
+            return convert(node.args[0], node.dtype)
         if node.op in ("maximum", "minimum"):
             return arithmetic.extremum(node.args[0], node.args[1], greatest=node.op == "maximum")
         if node.dtype in dtypes.INTEGERS:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from tf_ipu_ops.compiler import llvm
 from tf_ipu_ops.compiler.vecmath.nodes import FORMATS, at_least, bitcast, bits, copysign, fma, iterate
 from tf_ipu_ops.ir import dtypes
@@ -31,6 +33,24 @@ def convert(x: Expr, dtype: str) -> Expr:
     if x.dtype in FORMATS and dtype in dtypes.INTEGERS and dtype not in ("int32", "int64", "uint64"):
         return cast(cast(x, "int64" if dtype == "uint32" else "int32"), dtype)  # Out of range, it wraps.
     return cast(x, dtype)
+
+
+def truncate_as_on_x86(x: Expr, dtype: str) -> Expr:
+    """A float as an integer, with what the vector loop of TensorFlow's x86-64 builds gives out of range.
+
+    The processor converts to int32 or int64, and gives the lowest for NaN and for what does not fit. The narrow types
+    are packed from int32, which saturates.
+    """
+    width = max(32, 8 * dtypes.ITEMSIZE[dtype])
+    x, signed, limit = convert(x, dtypes.working_type(x.dtype)), f"int{width}", 2 ** (width - 1)
+    word = select(abs(x) < float(limit), cast(x, signed), const(-limit, signed))
+    if dtype == f"u{signed}":
+        upper_half = (x >= float(limit)) & (x < 2.0 * limit)
+        word = select(upper_half, cast(x - float(limit), signed) | word, word)
+    elif dtype != signed:
+        bounds = np.iinfo(dtype)
+        word = extremum(extremum(word, const(bounds.min, signed), True), const(bounds.max, signed), False)
+    return cast(word, dtype)
 
 
 def _round_to_bfloat16(x: Expr) -> Expr:

@@ -106,7 +106,9 @@ class _Inference:
     def _pass_on(self, node: Node) -> None:
         """Carries ranks and shape values through control flow, and through the lists that loops keep for gradients."""
         if node.op == "TensorListPushBack":
-            self.list_elements[_origin(node.inputs[0])] = node.inputs[1].type
+            pushed, origin = node.inputs[1].type, _origin(node.inputs[0])
+            is_first = origin not in self.list_elements  # Otherwise, a pop may give the element of either push.
+            self.list_elements[origin] = pushed if is_first else TensorType(pushed.dtype)
         elif node.op == "TensorListPopBack" and _origin(node.inputs[0]) in self.list_elements:
             node.types[1] = _refined(node.types[1], self.list_elements[_origin(node.inputs[0])], keeps_values=True)
         elif node.op in PASSES_ON and node not in self.analysis.constants:

@@ -13,7 +13,8 @@ import tensorflow as tf
 
 from tf_ipu_ops.grappler.analysis import branches
 from tf_ipu_ops.grappler.analysis.counting import Counter
-from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType, constant_node
+from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType, constant_node, small_constant
+from tf_ipu_ops.ir import dtypes
 
 LIST_OPS = frozenset(
     {"EmptyTensorList"}
@@ -22,7 +23,7 @@ LIST_OPS = frozenset(
 )
 
 _Items = Tuple[Optional[Output], ...]
-"""None is an element that was never set, which counts as zeros."""
+"""None is an element that was never set. It counts as zeros, of a shape that its reader decides."""
 
 
 def forward_elements(graph: Graph) -> None:
@@ -45,6 +46,8 @@ class _Lists:
         self.items: dict[Output, _Items] = {}
         self.replaced: dict[Output, Output] = {}
         self.open_ended: set[Output] = set()
+        self.zeros: dict[Output, Output] = {}
+        """Zeros in the shape of each element. They stand for themselves."""
         taken = (self.counter.integer(node.inputs[1]) for node in graph if node.op == "TensorListGetItem")
         self.longest = min(len(graph.nodes), 1 + max((index or 0 for index in taken), default=0))
 
@@ -89,8 +92,8 @@ class _Lists:
             node, "StridedSlice", [stacked, *bounds], [element], Index=tf.int32, shrink_axis_mask=1
         ).output()
 
-    def _constant(self, node: Node, value: Any) -> Output:
-        made = constant_node(self._name(node), node.device, TensorType("int32", np.shape(value), np.array(value)))
+    def _constant(self, node: Node, value: Any, dtype: str = "int32") -> Output:
+        made = constant_node(self._name(node), node.device, TensorType(dtype, np.shape(value), np.array(value)))
         made.controls = dict(node.controls)
         self.graph.nodes.append(made)
         return made.output()
@@ -102,7 +105,7 @@ class _Lists:
         if op == "Identity":
             return items
         if op == "ZerosLike":
-            return (None,) * len(items)
+            return tuple(x and self._zeros_like(node, x) for x in items)
         if op == "AddN" and all(len(other) == len(items) for other in others):
             return tuple(self._sum(node, [x for x in column if x]) for column in zip(items, *others))
         if op == "PushBack":
@@ -113,23 +116,40 @@ class _Lists:
         if op == "Length":
             self.replaced[node.output()] = self._constant(node, len(items))
         elif op == "Stack" and any(items) and node.attribute("num_elements", -1) in (-1, len(items)):
-            filled = [x or self._zeros(node, items) for x in items]
+            like = next(x for x in items if x)  # Only elements of one shape can be stacked.
+            filled = [x or self._zeros_like(node, like) for x in items]
             self.replaced[node.output()] = self._add(node, "Pack", filled, node.types, N=len(items), axis=0).output()
         elif index is not None and 0 <= index < len(items):
             if op == "SetItem":
                 return (*items[:index], node.inputs[2], *items[index + 1 :])
-            if any(items):
-                self.replaced[node.output()] = items[index] or self._zeros(node, items)
+            item = items[index] or self._unset(node)
+            if item:
+                self.replaced[node.output()] = item
         return None
 
     def _sum(self, node: Node, terms: Sequence[Output]) -> Output | None:
+        terms = [x for x in terms if self.zeros.get(x) != x] or terms[:1]
         if len(terms) > 1:
             return self._add(node, "AddN", terms, [terms[0].type], N=len(terms)).output()
         return terms[0] if terms else None
 
-    def _zeros(self, node: Node, items: _Items) -> Output:
-        like = next(x for x in items if x)
-        return self._add(node, "ZerosLike", [like], [like.type]).output()
+    def _zeros_like(self, node: Node, like: Output) -> Output:
+        if like not in self.zeros:
+            zeros = self._add(node, "ZerosLike", [like], [like.type]).output()
+            self.zeros[like] = self.zeros[zeros] = zeros
+        return self.zeros[like]
+
+    def _unset(self, node: Node) -> Output | None:
+        """What `node` reads from an element that was never set, if it names the whole shape, as gradients do."""
+        shape = node.inputs[2]
+        while shape.node.op == "Identity":
+            shape = shape.node.inputs[0]
+        dims = small_constant(shape.node) if shape.node.op == "Const" else None
+        is_whole = shape.node.op in ("Shape", "ShapeN") or (dims is not None and dims.ndim == 1 and all(dims >= 0))
+        if not is_whole or node.types[0].dtype not in dtypes.ALL:
+            return None
+        zero = self._constant(node, 0, node.types[0].dtype)
+        return self._add(node, "Fill", [node.inputs[2], zero], node.types).output()
 
     def _name(self, node: Node) -> str:
         return self.graph.unique_name(node.name)

@@ -11,6 +11,7 @@ from typing import Hashable, Mapping, Sequence
 
 from tf_ipu_ops.grappler.analysis.branches import Branch
 from tf_ipu_ops.grappler.analysis.inference import Analysis
+from tf_ipu_ops.grappler.analysis.waiting import Waits
 from tf_ipu_ops.grappler.graph import Graph, Node
 
 _SCALAR_BYTES = 64
@@ -28,7 +29,8 @@ def hoist_constants_controls(graph: Graph, analysis: Analysis) -> None:
 
 
 def find_regions(graph: Graph, analysis: Analysis, branches: Mapping[Node, Branch]) -> list[list[Node]]:
-    kinds: dict[Node, Hashable] = {node: (node.device, branches[node]) for node in analysis.stages}
+    waits = Waits(graph).groups(analysis.stages)
+    kinds: dict[Node, Hashable] = {node: (node.device, branches[node], waits[node]) for node in analysis.stages}
     parents = graph.parents()
     for node in kinds:
         parents[node] = [parent for parent in parents[node] if parent not in analysis.constants]

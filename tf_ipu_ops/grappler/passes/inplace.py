@@ -11,6 +11,7 @@ from typing import Iterator, NamedTuple
 from tf_ipu_ops import ops
 from tf_ipu_ops.grappler.analysis import branches
 from tf_ipu_ops.grappler.analysis.inference import is_invariant
+from tf_ipu_ops.grappler.analysis.waiting import Waits
 from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Graph, Node, Output
 from tf_ipu_ops.grappler.lowering import Declined
 from tf_ipu_ops.grappler.options import DEFAULT_PRIORITY, FUSED_VARIANT, Options
@@ -81,6 +82,7 @@ class _Selection:
         self.consumers = graph.consumers()
         self.parents = graph.parents()
         self.branches = branches.find_branches(graph)
+        self.waits = Waits(graph)
         self.order = list(graph.nodes)
         self.position = {node: i for i, node in enumerate(self.order)}
         self.roots: dict[Output, Output] = {}
@@ -144,7 +146,8 @@ class _Selection:
         before, after = self.branches[reader], self.branches[node]
         same_branch = before.loops == after.loops and before.conditions <= after.conditions
         is_plain = not (reader.stateful and not isinstance(reader, KernelNode)) and reader.op not in CONTROL_FLOW
-        return same_branch and is_plain and reader.device == node.device and reader.op != "_Retval"
+        is_near = same_branch and reader.device == node.device
+        return is_near and is_plain and reader.op != "_Retval" and self.waits.may_order(reader, node)
 
     def _require_orderable(self, reader: Node, node: Node, x: Output) -> None:
         if reader in self._reached(node, reader):
@@ -172,4 +175,5 @@ class _Selection:
         self.position.update({moved: i for i, moved in enumerate(self.order[start:stop], start)})
         node.controls[reader] = None
         self.parents[node].append(reader)
+        self.waits.note_edge(reader, node, self.order)
         return True

@@ -13,6 +13,7 @@ from typing import Mapping, Sequence
 from tf_ipu_ops.grappler.analysis import branches
 from tf_ipu_ops.grappler.analysis.counting import Counter
 from tf_ipu_ops.grappler.analysis.inference import is_invariant
+from tf_ipu_ops.grappler.analysis.waiting import Waits
 from tf_ipu_ops.grappler.graph import (
     CONTROL_FLOW,
     Graph,
@@ -58,11 +59,13 @@ def unroll_loops(graph: Graph, options: Options, record: Record) -> None:
     if exits:
         forward_elements(graph)
         identities.bypass(graph, options, record)
-        # Waiting for a loop meant waiting for all its results, of which only its reads can matter.
+        # Waiting for a loop meant waiting for all its results, of which only its reads and blocking ops can matter.
+        waits = Waits(graph)
         for node in graph:
-            node.controls = {
-                n: None for n in node.controls if n.op not in LIST_OPS and (n not in made or n.op in _READS)
-            }
+            idle = [n for n in node.controls if n.op in LIST_OPS or (n in made and n.op not in _READS)]
+            for before in idle:
+                if not waits.relies_on(before, node):
+                    del node.controls[before]
         graph.tidy()
 
 

@@ -105,6 +105,17 @@ def built_file(name: str, build: Callable[[Path], object]) -> Path:
         return location() / name if _is_intact(name) else built
 
 
+def log_file(name: str, text: str) -> Path:
+    """Stores `text` for people to read, and returns its path. It outlasts the process even if the cache is unusable."""
+    try:
+        _store(name, text.encode())
+        return location() / name
+    except OSError:
+        with tempfile.NamedTemporaryFile(prefix="tf_ipu_ops-", suffix=".log", delete=False) as file:
+            file.write(text.encode())
+        return Path(file.name)
+
+
 def size_bytes() -> int:
     """The space that the cache takes on disk."""
     return sum(size for _, size, _ in _entries())

@@ -1,6 +1,9 @@
 from __future__ import annotations
 
 import ctypes
+import re
+import time
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
@@ -75,7 +78,56 @@ def test_wheels_shim_serves_only_its_own_tensorflow(monkeypatch):
         build.shim_path()
 
 
-def test_compile_error_is_quoted(sources):
-    (sources / "base.cc").write_text("#error out of order\n")
-    with pytest.raises(build.BuildError, match="out of order"):
-        build.shim_path()
+def failure(**options) -> str:
+    with pytest.raises(build.BuildError) as caught:
+        build.shim_path(**options)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("cache_mode", [0o700, 0o777])
+def test_failure_is_a_few_lines_and_a_log(sources, empty_cache, cache_mode, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    empty_cache.mkdir(parents=True)
+    empty_cache.chmod(cache_mode)
+    (sources / "base.cc").write_text("".join(f"#error fault {i}{' and so on' * 99}\n" for i in range(50)))
+    message = failure()
+    assert "fault 0" in message
+    assert len(message.splitlines()) <= 6
+    assert len(message) < 1200
+    log = Path(re.findall(r"The log is (.*)", message)[0]).read_text()
+    assert re.search(r"^\$ .*-shared.*fault 0.*fault 49", log, re.DOTALL)
+
+
+@pytest.fixture
+def flaky(tmp_path, monkeypatch):
+    """A compiler that first runs the shell commands in the file that this returns."""
+    fault, compiler = tmp_path / "fault", tmp_path / "compiler"
+    compiler.write_text(f'#!/bin/sh\n. {fault}\nexec c++ "$@"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setenv("CXX", str(compiler))
+    return fault
+
+
+@pytest.mark.parametrize("occasion", ["asked", "next day", "another compiler", "upgraded compiler"])
+def test_failure_is_tried_again_only_when(flaky, occasion, monkeypatch):
+    flaky.write_text("echo no room >&2; exit 1")
+    message = failure()
+    flaky.write_text("")
+    assert failure() == message
+    assert "no room" in message
+    if occasion == "asked":
+        build.shim_path(retry=True)
+    elif occasion == "next day":
+        monkeypatch.setattr(time, "time", lambda now=time.time: now() + 25 * 3600)
+    elif occasion == "another compiler":
+        monkeypatch.delenv("CXX")
+    else:
+        flaky.with_name("compiler").touch()
+    assert answer() == 42
+
+
+def test_killed_compiler_is_tried_again(flaky):
+    flaky.write_text("kill $$")
+    assert "Exit status -15" in failure()
+    flaky.write_text("")
+    assert answer() == 42

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import importlib.util
 import os
 import warnings
@@ -29,8 +28,10 @@ class _Shim(NamedTuple):
     problem: str | None = None
 
 
-@functools.lru_cache(maxsize=None)
-def _load() -> _Shim:
+_loaded: _Shim | None = None
+
+
+def _load(retry: bool) -> _Shim:
     if os.environ.get("TF_IPU_OPS") == "0":
         return _Shim(problem="TF_IPU_OPS=0 switches generated code off. Unset it to switch it on.")
     if tuple(map(int, tf.version.VERSION.split(".")[:2])) < _OLDEST_TENSORFLOW:
@@ -39,7 +40,7 @@ def _load() -> _Shim:
         if importlib.util.find_spec("llvmlite") is None:
             raise ImportError("llvmlite is missing. Install it with `pip install llvmlite`.")
         target.host()
-        path = str(build.shim_path())
+        path = str(build.shim_path(retry))
         return _Shim(tf.load_op_library(path), ctypes.CDLL(path))
     except (ImportError, OSError, build.BuildError, target.UnsupportedTargetError, tf.errors.NotFoundError) as error:
         message = f"tf_ipu_ops runs on stock TensorFlow ops, without its generated code. {error}"
@@ -47,14 +48,19 @@ def _load() -> _Shim:
         return _Shim(problem=str(error))
 
 
-def _shim() -> _Shim:
+def _shim(retry: bool = False) -> _Shim:
+    global _loaded
     with _loading:
-        return _load()
+        _loaded = _loaded or _load(retry)
+        return _loaded
 
 
-def unavailable_reason() -> str | None:
-    """Why generated code cannot run and how to fix that, or None if it can. The first call may build the shim."""
-    return _shim().problem
+def unavailable_reason(retry: bool = False) -> str | None:
+    """Why generated code cannot run and how to fix that, or None if it can.
+
+    The first call may build the shim. With `retry` it does so even if another process has failed to.
+    """
+    return _shim(retry).problem
 
 
 def available() -> bool:

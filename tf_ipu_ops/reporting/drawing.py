@@ -15,6 +15,7 @@ from tf_ipu_ops.custom_ops.binding import NAME_ATTRIBUTE
 from tf_ipu_ops.grappler.record import Record
 from tf_ipu_ops.reporting import summary
 from tf_ipu_ops.reporting.layer_names import Layer, layers_of, recorded_layers
+from tf_ipu_ops.reporting.picture import Picture
 
 _MOST_BOXES = 40
 _STOCK_COLOUR, _REWRITTEN_COLOUR = "#e8e8e8", "#ffffff"
@@ -63,7 +64,7 @@ def draw(report: Record, only: str) -> graphviz.Digraph:
             if name in chosen:
                 chosen_after.add(kernel.node)
 
-    picture = graphviz.Digraph(
+    picture = Picture(
         graph_attr={"fontname": "Helvetica", "ranksep": "0.22", "nodesep": "0.2", "labelloc": "t", "newrank": "true"},
         node_attr={"fontname": "Helvetica", "fontsize": "11", "shape": "box", "height": "0.3", "color": "#888888"},
         edge_attr={"color": "#666666", "arrowsize": "0.6"},

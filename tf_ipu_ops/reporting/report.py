@@ -65,7 +65,7 @@ class Report(Record):
         A small graph has a box for each op, and a large one for each layer.
 
         Args:
-            path: A .svg, .png, .pdf or .dot file to write. All but .dot need Graphviz's `dot` program.
+            path: A .svg, .png, .pdf or .dot file to write.
             only: A shell pattern for the layers to draw, such as "block2*".
         """
         picture = drawing.draw(self, only)

@@ -79,6 +79,17 @@ def test_doctor_says_how_to_fix_what_is_missing(empty_cache):
     assert "Self-test ok" in findings
 
 
+def test_failed_build_is_tried_again_by_build_alone(empty_cache, tmp_path):
+    compiler = tmp_path / "compiler"
+    compiler.write_text(f"#!/bin/sh\necho attempt >>{tmp_path}/attempts\necho error: no room\nexit 1\n")
+    compiler.chmod(0o700)
+    (tmp_path / "script.py").write_text("import tensorflow")
+    for argv, status, attempts in ((["build"], 1, 1), (["run", f"{tmp_path}/script.py"], 0, 1), (["build"], 1, 2)):
+        result = command(*argv, CXX=str(compiler))
+        assert (result.returncode, (tmp_path / "attempts").read_text().count("attempt")) == (status, attempts)
+        assert f"error: no room\nThe log is {empty_cache}" in result.stderr
+
+
 def test_build(capsys):
     assert main(["build"]) == 0
     assert Path(re.findall(r"\S+\.so", capsys.readouterr().out)[0]).is_file()

@@ -12,21 +12,18 @@ from __future__ import annotations
 
 import functools
 import os
-import runpy
 import sys
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
-import graphviz
-import tensorflow as tf
 from absl import flags
 
-from tf_ipu_ops import compat, doctor, grappler, timing
-from tf_ipu_ops.custom_ops.cpu import runtime
-from tf_ipu_ops.custom_ops.poplar import build as poplar_build
-from tf_ipu_ops.reporting import summary
-from tf_ipu_ops.reporting.explain import UNKNOWN_SIZE, Call, as_call, explain
-from tf_ipu_ops.reporting.report import reports
+# Nothing here may import TensorFlow: `run` leaves that to the script, and `doctor` must survive a broken one.
+from tf_ipu_ops import installation
+from tf_ipu_ops.running import launch
+
+if TYPE_CHECKING:
+    from tf_ipu_ops.reporting.explain import Call
 
 _TOO_CLOSE_TO_CALL = 1.03
 
@@ -36,7 +33,7 @@ class _UsageError(Exception):
 
 
 class _Flags(flags.FlagValues):
-    """One command's flags. They are not absl's global ones, which a script under `run` may define for itself."""
+    """One command's flags."""
 
     def define_pass_options(self) -> None:
         flags.DEFINE_bool("fuse", True, "Fuse ops into kernels.", flag_values=self)
@@ -60,8 +57,21 @@ class _Flags(flags.FlagValues):
         return operands
 
 
+def _import_tensorflow() -> None:
+    try:
+        installation.import_tensorflow()
+    except ImportError as error:
+        raise SystemExit(str(error)) from None
+
+
 def run_doctor(argv: Sequence[str]) -> int:
     _Flags().parse(argv)
+    problem = installation.problem()
+    if problem:  # Importing a mixture of TensorFlows can end the process.
+        print(f"TensorFlow  FAULT  {problem}")
+        return 1
+    from tf_ipu_ops import doctor
+
     findings, healthy = doctor.examine()
     print(findings)
     return 0 if healthy else 1
@@ -71,6 +81,10 @@ def build(argv: Sequence[str]) -> int:
     given = _Flags()
     flags.DEFINE_bool("poplar", False, "Fail if the Poplar library cannot be built.", flag_values=given)
     given.parse(argv)
+    _import_tensorflow()
+    from tf_ipu_ops import compat, doctor
+    from tf_ipu_ops.custom_ops.poplar import build as poplar_build
+
     try:
         print(f"CPU: {doctor.check_cpu()}")
         if given.poplar or compat.graphcore() or poplar_build.sdk_enabled():
@@ -84,6 +98,11 @@ def build(argv: Sequence[str]) -> int:
 
 
 def explain_model(argv: Sequence[str]) -> int:
+    _import_tensorflow()
+    from tf_ipu_ops import layers  # noqa: F401  A .keras file may name them.
+    from tf_ipu_ops.reporting import summary
+    from tf_ipu_ops.reporting.explain import UNKNOWN_SIZE, as_call, explain
+
     given = _Flags()
     given.define_pass_options()
     flags.DEFINE_integer("batch", UNKNOWN_SIZE, "The batch size, if the model leaves it open.", 1, flag_values=given)
@@ -109,7 +128,7 @@ def explain_model(argv: Sequence[str]) -> int:
             Path(given.json).write_text(report.to_json())
         if given.draw:
             report.draw(given.draw, given.only)
-    except (OSError, ValueError, graphviz.ExecutableNotFound) as error:
+    except (OSError, ValueError) as error:
         raise _UsageError(error) from None
     if given.time:
         print(f"\n{_race(call, given.pass_options(), given.seconds)}")
@@ -117,6 +136,10 @@ def explain_model(argv: Sequence[str]) -> int:
 
 
 def _race(call: Call, options: dict[str, bool], seconds: float) -> str:
+    import tensorflow as tf
+
+    from tf_ipu_ops import grappler, timing
+
     forms = {
         "stock": tf.function(call.function),
         "XLA": tf.function(call.function, jit_compile=True),
@@ -145,28 +168,9 @@ def run(argv: Sequence[str]) -> int:
     script, *arguments = given.parse(argv, "SCRIPT [ARGS...]")
     if not os.path.isfile(script):
         raise _UsageError(f"There is no script at {script}.")
-    sys.argv = [script, *arguments]
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
-    grappler.enable(**given.pass_options())
-    try:
-        runpy.run_path(script, run_name="__main__")
-    finally:
-        sys.stdout.flush()
-        print(f"\n{_sum_up(whole=given.reports)}", file=sys.stderr)
-    return 0
-
-
-def _sum_up(whole: bool) -> str:
-    if not runtime.available():
-        return f"tf_ipu_ops changed nothing. {runtime.unavailable_reason()}"
-    seen = reports()
-    if not seen:
-        return "tf_ipu_ops saw no tf.function. It leaves eager code and functions under jit_compile=True alone."
-    changed = [report for report in seen if report.kernels or report.patterns]
-    lines = (f"\n{report}" if whole else f"  {summary.headline(report)}" for report in changed)
-    return "\n".join(
-        (f"tf_ipu_ops changed {len(changed)} of the last {summary.counted(len(seen), 'function')}.", *lines)
-    )
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise _UsageError("It reaches the script through PYTHONPATH and `site`, which -E, -I and -S switch off.")
+    launch.become([script, *arguments], given.pass_options(), whole_reports=given.reports)
 
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {

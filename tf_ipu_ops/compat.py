@@ -6,7 +6,7 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
-from typing import Any, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2
@@ -26,7 +26,16 @@ XLA_CLAMP_DROPS_NAN = TF_VERSION < (2, 22)  # It does in 2.6 and does not in 2.2
 CAST_TO_UINT8_THROUGH_UINT16 = ("float64", "float16") if TF_VERSION >= (2, 21) else ("float64",)
 
 keras = tf.keras  # Keras 3; tf_keras under TF_USE_LEGACY_KERAS=1; Keras 2.6 on TensorFlow 2.6.
-KERAS_3 = hasattr(keras, "KerasTensor")
+KERAS_3: bool
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """The first use of `tf.keras` settles which Keras it is. The pass must leave that to the script under `run`."""
+        if name != "KERAS_3":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, hasattr(keras, "KerasTensor"))
+
 
 EagerTensor = ops.EagerTensor
 ResourceVariable = resource_variable_ops.ResourceVariable

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-import shutil
 import textwrap
 import warnings
 from typing import Callable
@@ -17,6 +16,7 @@ from tf_ipu_ops import cache, compat, functions
 from tf_ipu_ops.compiler import target
 from tf_ipu_ops.custom_ops.cpu import build, runtime
 from tf_ipu_ops.custom_ops.poplar import build as poplar_build
+from tf_ipu_ops.reporting.picture import Picture
 from tf_ipu_ops.reporting.report import reports
 from tf_ipu_ops.reporting.summary import byte_size, counted
 from tf_ipu_ops.strategy import IPUStrategy
@@ -48,10 +48,10 @@ def _versions() -> str:
 
 
 def check_cpu() -> str:
-    """Builds and loads the shim if need be. The runtime warns only if it is off against the user's wish."""
+    """Builds and loads the shim, even if a build has failed. The runtime warns only if it is off unasked."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", runtime.SlowPathWarning)
-        reason = runtime.unavailable_reason()
+        reason = runtime.unavailable_reason(retry=True)
     if reason is None:
         host = target.host()
         processor = f"{host.cpu} with {host.vector_bytes * 8}-bit vectors"
@@ -84,7 +84,11 @@ def _cache() -> str:
 
 
 def _drawing() -> str:
-    return "Graphviz is installed." if shutil.which("dot") else "Only to .dot files. For pictures: apt install graphviz"
+    try:
+        Picture().pipe("svg")
+    except OSError as error:
+        return f"Only to .dot files. {error}"
+    return "Graphviz draws pictures."
 
 
 def _self_test() -> str:

@@ -32,6 +32,9 @@ _everywhere: Options | None = None
 _records: collections.deque[Record] = collections.deque(maxlen=64)
 _explained: dict[str, Record] = {}
 
+observers: list[Callable[[Record], None]] = []
+"""They are given all that `remember` is."""
+
 
 def enable(**options: Any) -> None:
     """Applies the pass to every function that first runs from now on, Keras's `fit` and `predict` among them.
@@ -112,6 +115,8 @@ def records() -> list[Record]:
 
 def remember(record: Record) -> None:
     _records.append(record)
+    for observe in observers:
+        observe(record)
 
 
 def _marked(fn: Any, body: Callable[..., Any], options: Options | None, ticket: str = "") -> Callable[..., Any]:

@@ -3,6 +3,7 @@ PYTHON ?= python3
 JOBS ?= auto
 SUITE ?= all
 FUZZ_EXAMPLES ?= 5000
+VERSIONS ?=
 ARGS ?=
 
 BIN := .venv/bin
@@ -10,7 +11,7 @@ UV := $(BIN)/uv
 MAIN := .venv/.installed
 BENCH := .venv/.installed-bench
 
-.PHONY: demo test test-tf-keras test-ipu bench fuzz asan wheel lint setup clean
+.PHONY: demo test test-tf-keras test-ipu test-versions test-install bench fuzz asan wheel lint setup clean
 
 demo: setup
 	$(BIN)/python examples/train_digits.py $(ARGS)
@@ -24,6 +25,14 @@ test-tf-keras: setup
 
 test-ipu: setup
 	UV=$(UV) REFERENCE_PYTHON=$(BIN)/python tests/ipu/run $(ARGS)
+
+# A short suite on each TensorFlow release from 2.16, or on some: VERSIONS="oldest 2.19".
+test-versions: $(UV)
+	UV=$(UV) PYTHON=$(BIN)/python VERSIONS="$(VERSIONS)" tests/versions/run $(ARGS)
+
+# Installs the package with pip and uv, beside real TensorFlows and beside none.
+test-install: setup
+	$(BIN)/python -m pytest tests/installing/real_installers.py $(ARGS)
 
 bench: setup $(BENCH)
 	$(BIN)/python -m benchmarks $(SUITE) $(ARGS)
@@ -51,14 +60,14 @@ lint: setup
 setup: $(MAIN)
 
 clean:
-	rm -rf .venv .venv-ipu .venv-sdk build dist *.egg-info
+	rm -rf .venv .venv-ipu .venv-sdk .venv-versions build dist *.egg-info
 
 $(UV):
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
 $(MAIN): setup.cfg | $(UV)
-	$(UV) pip install --quiet --python .venv --editable '.[examples,test,dev]'
+	$(UV) pip install --quiet --python .venv --editable '.[tensorflow,examples,test,dev]'
 	touch $@
 
 $(BENCH): $(MAIN)

@@ -13,6 +13,7 @@ from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph_api
+from tensorflow.python.data.ops import iterator_ops
 from tensorflow.python.distribute import device_util, distribute_lib
 from tensorflow.python.eager import context, core, def_function, execute
 from tensorflow.python.framework import function_def_to_graph, ops
@@ -46,6 +47,14 @@ if TF_VERSION >= (2, 13):
     from tensorflow.python.eager.record import stop_recording as stop_recording
 else:
     from tensorflow.python.eager.tape import stop_recording as stop_recording
+
+Function, OwnedIterator = def_function.Function, iterator_ops.OwnedIterator
+HAS_FUNCTION_TYPES = TF_VERSION >= (2, 16)  # The workings of tf.function that direct_call.py knows.
+if HAS_FUNCTION_TYPES:
+    from tensorflow.core.function import trace_type as trace_type
+    from tensorflow.python.eager.polymorphic_function import atomic_function as atomic_function
+    from tensorflow.python.eager.polymorphic_function import function_context as function_context
+    from tensorflow.python.eager.polymorphic_function import polymorphic_function as polymorphic_function
 
 nothing_records: Callable[[], bool] = pywrap_tfe.TFE_Py_TapeSetIsEmpty
 
@@ -290,6 +299,7 @@ def traced_body(function: Any) -> Any:
     loaded, already bound or compiled by XLA is more than its Python function, and is called whole.
     """
     is_bound = inspect.ismethod(inspect.unwrap(function, stop=inspect.ismethod))
-    if type(function) is not def_function.Function or is_bound or function._jit_compile:
+    is_loaded = hasattr(function, "concrete_functions")
+    if not isinstance(function, Function) or is_loaded or is_bound or function._jit_compile:
         return autograph(function)
     return autograph(function.python_function) if function._autograph else function.python_function

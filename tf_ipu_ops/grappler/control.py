@@ -13,7 +13,7 @@ from typing import Any, Callable, Iterator
 import tensorflow as tf
 from tensorflow.core.framework import graph_pb2
 
-from tf_ipu_ops import compat
+from tf_ipu_ops import compat, direct_call
 from tf_ipu_ops.custom_ops import binding
 from tf_ipu_ops.grappler import hook, pipeline
 from tf_ipu_ops.grappler.graph import Graph
@@ -85,7 +85,7 @@ def optimize(fn: Callable[..., Any] | None = None, *, input_signature: Any = Non
     settings = compat.tracing_settings(fn)
     if input_signature is not None:
         settings["input_signature"] = input_signature
-    return tf.function(_marked(fn, compat.traced_body(fn), parsed), autograph=False, **settings)
+    return direct_call.function(_marked(fn, compat.traced_body(fn), parsed), autograph=False, **settings)
 
 
 def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | None) -> Record:

@@ -126,6 +126,18 @@ def is_keras_tensor(x: object) -> bool:
     return type(x).__name__.endswith("KerasTensor")
 
 
+def keras_version() -> tuple[int, ...]:
+    """Its major and minor number, or just (2,)."""
+    return tuple(int(part) for part in keras.version().split(".")[:2]) if hasattr(keras, "KerasTensor") else (2,)
+
+
+def saved_as_registered(function: Any) -> Any:
+    """Keras 3.0 to 3.6 save an activation by its `__name__`, and would load their own function of that name instead."""
+    if (3, 0) <= keras_version() < (3, 7):
+        function.__name__ = keras.utils.get_registered_name(function)
+    return function
+
+
 def skip_autograph(function: Any) -> Any:
     """Keeps AutoGraph out of `function`, without the wrapper that `do_not_convert` costs every eager call."""
     function.autograph_info__ = None

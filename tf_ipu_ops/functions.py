@@ -130,7 +130,7 @@ def _table_function(op: Op) -> Callable[..., Any]:
         f"{op.doc}\n\nTakes tensors (ragged and Keras's symbolic ones too), variables, arrays or numbers"
         f"{', which broadcast,' if op.arity > 1 else ''} of\n{', '.join(op.dtypes)}. The result has the same dtype."
     )
-    return register_with_keras(function)
+    return compat.saved_as_registered(register_with_keras(function))
 
 
 _by_op = {op: _table_function(op) for op in dict.fromkeys(ops.FUNCTIONS.values())}

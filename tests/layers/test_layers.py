@@ -136,6 +136,13 @@ def test_saving_and_cloning_need_no_custom_objects(tmp_path):
         np.testing.assert_array_equal(value_and_gradient(copy), value_and_gradient(model))
 
 
+def test_an_activation_is_never_restored_as_the_keras_function_of_its_name():
+    for function in (getattr(ipu, op.python_name) for op in OPS if op.arity == 1):
+        config = json.loads(json.dumps(keras.layers.Dense(1, function).get_config()))
+        assert keras.layers.Dense.from_config(config).activation is function
+    np.testing.assert_array_equal(tf.function(ipu.relu)(X), np.maximum(X, 0))
+
+
 def test_a_restored_formula_keeps_the_gradients_of_the_ops_it_calls():
     layer = ipu.layers.Elementwise(lambda x: ipu.pow(x, 1.0) + ipu.pow(x, 0.0) + ipu.softplus(x))
     restored = ipu.layers.Elementwise.from_config(json.loads(json.dumps(layer.get_config())))
@@ -155,7 +162,7 @@ def test_a_malformed_stored_formula_is_an_error(stored):
         ipu.layers.Elementwise.from_config({"function": stored})
 
 
-@pytest.mark.skipif(not compat.KERAS_3, reason="The fixture was written by Keras 3.")
+@pytest.mark.skipif(compat.keras_version() < (3, 16), reason="Keras cannot read what its later releases wrote.")
 def test_a_model_saved_by_version_0_1_still_opens():
     folder = Path(__file__).parent
     model = keras.models.load_model(folder / "version_0_1.keras")

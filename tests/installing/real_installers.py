@@ -77,7 +77,7 @@ def git_url(clone):
     ],
 )
 def test_installed_packages_are_left_alone(tmp_path, clone, tensorflow, installer, source):
-    environment = Environment(tmp_path / "env", tensorflow)
+    environment = Environment(tmp_path / "env", tensorflow, "numpy<2")  # 2.14 needs that, but does not say so.
     before = environment.packages()
     getattr(environment, installer)("install", source(clone))
     assert environment.packages() > before
@@ -93,6 +93,20 @@ def test_pip_fills_an_empty_environment_and_its_wheel_serves_another(tmp_path, c
     empty.pip("wheel", "--no-deps", "--wheel-dir", tmp_path, git_url(clone))
     other.pip("install", *tmp_path.glob("*.whl"))
     assert other.tensorflows() == [CPU]
+
+
+@pytest.mark.parametrize("pip", ["pip==23.2.1", "pip"])
+@pytest.mark.parametrize("present", [True, False])
+def test_what_each_form_of_pip_install_would_bring(tmp_path, clone, pip, present):
+    environment = Environment(tmp_path / "env", pip, "setuptools>=70.1", *[CPU] * present)
+    forms = [[git_url(clone)], ["--editable", clone], ["--no-build-isolation", clone]]
+    if present and pip == "pip":
+        forms.append(["--use-feature=venv-isolation", clone])
+    for form in forms:
+        (package,) = json.loads(environment.pip("install", "--dry-run", "--no-deps", "-q", "--report=-", *form))[
+            "install"
+        ]
+        assert ("tensorflow>=2.6" in package["metadata"]["requires_dist"]) != present, form
 
 
 def test_uv_fills_an_empty_environment_with_the_extra(tmp_path, clone):

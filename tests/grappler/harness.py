@@ -53,14 +53,14 @@ def _tensor(array, dtype):
 
 
 def assert_same(actual, expected, tolerance=0.0, what=""):
-    """`tolerance` is a share of the largest element, or of 1."""
+    """`tolerance` is a share of each tensor's largest element."""
     actual, expected = tf.nest.flatten(actual), tf.nest.flatten(expected)
     types = [[(x.dtype.name, tuple(x.shape)) for x in tensors] for tensors in (actual, expected)]
     assert types[0] == types[1], f"{what} {types}"
     for got, wanted in zip(actual, expected):
         x, y = (to_array(t).astype("float64") if t.dtype.is_floating else t.numpy() for t in (got, wanted))
         if tolerance and got.dtype.is_floating:
-            scale = np.abs(y).max(initial=1, where=np.isfinite(y))
+            scale = np.abs(y).max(initial=0, where=np.isfinite(y))
             np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * scale, err_msg=what)
         else:
             np.testing.assert_array_equal(x, y, err_msg=what)

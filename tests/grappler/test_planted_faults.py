@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import pytest
 
-from tests.grappler import differential, random_graphs
+from tests.grappler import differential
 from tests.grappler.harness import needs_the_pass
+from tf_ipu_ops.compiler import codegen
 from tf_ipu_ops.compiler.codegen.function import Function
 from tf_ipu_ops.compiler.schedule import blocks, loop_fusion
+from tf_ipu_ops.compiler.target import host
+from tf_ipu_ops.compiler.vecmath import arithmetic
+from tf_ipu_ops.custom_ops import eager
+from tf_ipu_ops.custom_ops.cpu import elementwise, runtime
 from tf_ipu_ops.grappler import pipeline
-from tf_ipu_ops.grappler.passes import emission, fusion, identities, inplace, patterns, unrolling
+from tf_ipu_ops.grappler.passes import emission, fusion, identities, inplace, patterns, tensor_lists, unrolling
 from tf_ipu_ops.grappler.passes.fusion import KernelNode
 
 pytestmark = needs_the_pass
@@ -58,50 +63,84 @@ AFTER_A_PASS = {
     identities.bypass: (bypasses_a_negation, "unary"),
     unrolling.unroll_loops: (skips_an_iteration, "while_loop"),
     fusion.fuse: (mixes_up_two_operands, "binary"),
-    inplace.select_in_place: (overwrites_whatever_fits, "stock_only slice binary"),
+    inplace.select_in_place: (overwrites_whatever_fits, "stock_only cut binary"),
     emission.compile_kernels: (forgets_what_the_fallback_does, "binary"),
 }
 
 
-def assert_noticed(monkeypatch, favoured):
-    """Only to save time, the programs keep to the `favoured` kinds of step and to casts, which always apply."""
-    names = [f"_{name}" for name in (*favoured.split(), "cast")]
-    monkeypatch.setattr(random_graphs, "STEPS", [step for step in random_graphs.STEPS if step.__name__ in names])
+def forget_generated_code():
+    """Faulty code must not outlive its test, and sound code from before must not hide the fault."""
+    codegen._generated.clear()
+    elementwise._compile.cache_clear()
+    eager._attributes.cache_clear()
+
+
+@pytest.fixture
+def planted(request):
+    """A `monkeypatch` whose faults get code caches of their own, in memory and on disk."""
+    assert runtime.available()  # Loads the shim from the usual cache.
+    request.getfixturevalue("empty_cache")
+    forget_generated_code()
+    with pytest.MonkeyPatch.context() as patch:
+        yield patch
+    forget_generated_code()
+
+
+def assert_noticed(planted, only):
+    """Some program fails, and passes once the fault is gone. It keeps to `only` some kinds of step, to save time."""
     with pytest.raises(AssertionError, match="def program"):
         for seed in range(200):
-            differential.check(seed, 8)
+            differential.check(seed, 8, only=only)
+    planted.undo()
+    forget_generated_code()
+    differential.check(seed, 8, only=only)
 
 
 @pytest.mark.parametrize("step", pipeline.PASSES, ids=lambda step: step.__name__)
-def test_a_fault_in_each_pass(step, monkeypatch):
-    fault, favoured = AFTER_A_PASS[step]
+def test_a_fault_in_each_pass(step, planted):
+    fault, only = AFTER_A_PASS[step]
 
     def faulty(graph, options, report):
         step(graph, options, report)
         fault(graph)
 
-    monkeypatch.setattr(pipeline, "PASSES", [faulty if each is step else each for each in pipeline.PASSES])
-    assert_noticed(monkeypatch, favoured)
+    planted.setattr(pipeline, "PASSES", [faulty if each is step else each for each in pipeline.PASSES])
+    assert_noticed(planted, only)
 
 
-def test_a_schedule_that_merges_loops_across_a_transpose(monkeypatch):
+def test_a_schedule_that_merges_loops_across_a_transpose(planted):
     def same_count(writer, write, reader, read):
         return writer.loops == reader.loops and all(hasattr(stage, "stores") for stage in (writer, reader))
 
-    monkeypatch.setattr(loop_fusion, "_passes_in_registers", same_count)
-    assert_noticed(monkeypatch, "binary transpose slice")
+    planted.setattr(loop_fusion, "_passes_in_registers", same_count)
+    assert_noticed(planted, "binary transpose cut")
 
 
-def test_a_partial_sum_that_starts_from_one(monkeypatch):
-    monkeypatch.setattr(blocks, "identity", lambda primitive, dtype: 1)
-    assert_noticed(monkeypatch, "reduce")
+def test_a_partial_sum_that_starts_from_one(planted):
+    planted.setattr(blocks, "identity", lambda primitive, dtype: 1)
+    assert_noticed(planted, "reduce")
 
 
-def test_a_mask_that_is_one_lane_short(monkeypatch):
+def test_a_mask_that_is_one_lane_short(planted):
     first_lanes = Function.first_lanes
 
     def short(function, count, lanes):
         return first_lanes(function, count - 1 if isinstance(count, int) else count, lanes)
 
-    monkeypatch.setattr(Function, "first_lanes", short)
-    assert_noticed(monkeypatch, "binary transpose slice")
+    planted.setattr(Function, "first_lanes", short)
+    assert_noticed(planted, "binary transpose cut")
+
+
+@pytest.mark.skipif(not host().is_x86, reason="Only there is the result specified.")
+def test_a_cast_that_wraps(planted):
+    planted.setattr(arithmetic, "truncate_as_on_x86", arithmetic.convert)
+    assert_noticed(planted, "cast_out_of_range")
+
+
+def test_list_elements_that_are_taken_to_have_one_shape(planted):
+    def like_another(lists, node):
+        like = next(filter(None, lists.items[node.inputs[0]]), None)
+        return like and lists._zeros_like(node, like)
+
+    planted.setattr(tensor_lists._Lists, "_unset", like_another)
+    assert_noticed(planted, "reshape ragged_list")

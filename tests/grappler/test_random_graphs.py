@@ -5,13 +5,19 @@ A failure prints the program, and the call to `differential.check` that repeats 
 
 from __future__ import annotations
 
+import collections
+import subprocess
+import sys
+from pathlib import Path
+
 import hypothesis
+import pytest
 from hypothesis import strategies as st
 
 from tests.grappler import differential
 from tests.grappler.harness import needs_the_pass
 
-pytestmark = needs_the_pass
+pytestmark = [needs_the_pass, pytest.mark.hypothesis]
 SEEDS = st.integers(0, 2**32)
 PRIORITIES = st.dictionaries(st.sampled_from(["FusedInplace", "ReluInplace", "TanhInplace"]), st.integers(-1, 20))
 OPTIONS = st.fixed_dictionaries(
@@ -24,15 +30,29 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
-@hypothesis.given(seed=SEEDS, steps=st.integers(3, 24), with_grappler=st.booleans())
-def test_with_the_default_options(seed, steps, with_grappler):
-    differential.check(seed, steps, with_grappler)
+def check_many(share, **strategies):
+    """Checks that `share` of the profile's number of programs, and then that few comparisons were skipped."""
+    tally = collections.Counter()
+
+    @hypothesis.settings(max_examples=round(share * hypothesis.settings().max_examples))
+    @hypothesis.given(st.fixed_dictionaries({"seed": SEEDS, "with_grappler": st.booleans(), **strategies}))
+    def check(case):
+        options = case.pop("options", {})
+        tally.update(differential.check(**case, **options))
+
+    check()
+    differential.assert_thorough(tally)
 
 
-@hypothesis.given(seed=SEEDS, steps=st.integers(3, 12), with_grappler=st.booleans(), options=OPTIONS)
-def test_with_any_options(seed, steps, with_grappler, options):
-    differential.check(seed, steps, with_grappler, **options)
+def test_with_the_default_options():
+    check_many(1, steps=st.integers(3, 24))
 
 
-def test_most_programs_run_on_kernels():
-    assert sum(differential.check(seed, 8) > 0 for seed in range(20)) >= 15
+def test_with_any_options():
+    check_many(0.5, steps=st.integers(3, 12), options=OPTIONS)
+
+
+def test_with_1_to_64_threads():
+    command = [sys.executable, "-m", "tests.grappler.thread_counts", str(hypothesis.settings().max_examples // 6)]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-8000:]

@@ -1,0 +1,63 @@
+"""What a random program can call besides `tf` and `ipu`."""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow as tf
+
+from tests.grappler.harness import whole_numbers
+
+
+def after(before, compute):
+    with tf.control_dependencies([before]):
+        return compute()
+
+
+def opaque(number):
+    """The pass cannot tell its value, so a loop that counts up to it is not unrolled."""
+    return tf.raw_ops.DeepCopy(x=number)
+
+
+def one_trip(block, types, trips):
+    starts = [tf.zeros([1] * rank, dtype) for dtype, rank in types]
+    shapes = [tf.TensorShape([]), *[tf.TensorShape([None] * rank) for _, rank in types]]
+    return tf.while_loop(lambda i, *_: i < trips, lambda i, *_: [i + 1, *block()], [0, *starts], shapes)[1:]
+
+
+def unrecorded(tape, compute):
+    """Under a tape, TensorFlow traces control flow for gradients of every order, which can take minutes."""
+    with tape.stop_recording():
+        return compute()
+
+
+def nested(block):
+    return block() if tf.executing_eagerly() else tf.function(block, autograph=False)()
+
+
+def far_apart(dtype):
+    """Magnitudes on both sides of every integer type's limits. There are enough to leave a cast no scalar tail."""
+    exponents = np.linspace(0, 15 if dtype == "float16" else 66, 64)
+    return tf.cast(np.concatenate([2**exponents, -(2**exponents)]), dtype)
+
+
+def listed(*elements):
+    """A tensor list of elements of any shapes."""
+    array = tf.TensorArray(elements[0].dtype, len(elements), infer_shape=False, clear_after_read=False)
+    for i, element in enumerate(elements):
+        array = array.write(i, element)
+    return array
+
+
+def history(step, x, count, trips):
+    """A list of `x`, `step(x)` and so on, which may differ in shape. A loop of `trips`, which is `count`, writes it."""
+    array = tf.TensorArray(x.dtype, count, infer_shape=False, clear_after_read=False)
+    shapes = [tf.TensorShape(shape) for shape in ([], None, x.shape.rank and [None] * x.shape.rank)]
+
+    def body(i, array, h):
+        return i + 1, array.write(i, h), step(h)
+
+    return tf.while_loop(lambda i, *_: i < trips, body, (0, array, x), tuple(shapes))[1]
+
+
+_HELPERS = (after, opaque, one_trip, unrecorded, nested, far_apart, listed, history, whole_numbers)
+GLOBALS = {"tf": tf, **{helper.__name__: helper for helper in _HELPERS}}

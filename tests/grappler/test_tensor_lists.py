@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests.grappler.harness import Optimized, assert_same, needs_the_pass, whole_numbers
+from tests.grappler.random_graphs.helpers import history
 from tests.grappler.test_unrolling import loops_left, repeat
 
 pytestmark = needs_the_pass
@@ -54,6 +55,18 @@ def test_the_gradient_through_elements_that_grow(index, right):
     optimized = Optimized(fn)
     assert_same(optimized(tf.ones([4])), tf.fill([4], right))
     assert (loops_left(optimized), optimized.fallbacks) == (0, 0)
+
+
+def test_the_iterations_and_the_elements_are_not_expected_to_share_their_unknown_sizes():
+    def fn(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.ensure_shape(history(lambda h: tf.pad(-h, [[1, 0]]), x, 2, 2).read(0), [None])
+        return tape.gradient(y, x, tf.ones([5]))
+
+    optimized, x = Optimized(fn, [tf.TensorSpec([None])]), whole_numbers((5,))
+    assert_same(optimized(x), fn(x))
+    assert (bool(optimized.report.kernels), loops_left(optimized), optimized.fallbacks) == (True, 0, 0)
 
 
 def two_of_three(u, v):

@@ -8,6 +8,7 @@ backward, in one kernel.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Mapping, Sequence
 
 from tf_ipu_ops.grappler.analysis import branches
@@ -28,16 +29,20 @@ from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.passes import identities
 from tf_ipu_ops.grappler.passes.tensor_lists import LIST_OPS, forward_elements
 from tf_ipu_ops.grappler.record import Record, Refusal
+from tf_ipu_ops.ir import sizes
+from tf_ipu_ops.ir.sizes import Dim
 
 _MOST_NODES = 8000
 """In one unrolled loop. The pass takes about a second for 5,000."""
+_FIRST_NEW_SYMBOL = 1 << 32
 _READS = ("ReadVariableOp", "VariableShape")
 
 
 def unroll_loops(graph: Graph, options: Options, record: Record) -> None:
-    if not options.fuse or not any(node.op == "Enter" for node in graph):
+    if not options.fuse or not any(node.op == "Enter" or node.op in LIST_OPS for node in graph):
         return
     where = branches.find_branches(graph)
+    homes = _varying_sizes(graph, where)
     loops: dict[str, list[Node]] = {}
     for node in graph:
         frames = where[node.inputs[0].node if node.op == "Exit" else node].loops
@@ -67,6 +72,29 @@ def unroll_loops(graph: Graph, options: Options, record: Record) -> None:
                 if not waits.relies_on(before, node):
                     del node.controls[before]
         graph.tidy()
+    _separate_sizes(graph, homes, where)
+
+
+def _varying_sizes(graph: Graph, where: Mapping[Node, branches.Branch]) -> dict[Dim, tuple[str, ...]]:
+    """The unknown sizes that arise in a loop or come out of a list, each with the loops around that place."""
+    origins: dict[Dim, Node] = {}
+    for node in graph:
+        for output in node.types:
+            origins.update({n: node for n in output.shape or () if not isinstance(n, int) and n not in origins})
+    return {n: where[node].loops for n, node in origins.items() if where[node].loops or node.op in LIST_OPS}
+
+
+def _separate_sizes(graph: Graph, homes: Mapping[Dim, tuple[str, ...]], where: Mapping[Node, branches.Branch]) -> None:
+    """TensorFlow names such a size once for all iterations and elements. Outside its loop, each use gets a name."""
+    numbers = itertools.count(_FIRST_NEW_SYMBOL)
+    for node in graph:
+        loops = where[node].loops if node in where else ()
+        types = []
+        for output in node.types:
+            away = [n for n in output.shape or () if n in homes and not (loops and loops == homes[n])]
+            new = {n: sizes.symbol(next(numbers)) for n in away}
+            types.append(output._replace(shape=tuple(new.get(n, n) for n in output.shape or ())) if new else output)
+        node.types = types
 
 
 class _Loop:

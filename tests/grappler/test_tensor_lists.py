@@ -112,6 +112,16 @@ def test_an_unset_element_of_no_clear_shape_is_an_error():
         optimized(tf.ones([1]), tf.ones([4]))
 
 
+def test_a_list_still_refuses_an_element_of_another_shape_than_it_declares():
+    def fn(x):
+        return doubled_twice(tf.TensorArray(x.dtype, 1, element_shape=[4]).write(0, x).read(0))
+
+    optimized = Optimized(fn, [tf.TensorSpec([None])])
+    assert_same(optimized(tf.ones([4])), tf.fill([4], 4.0))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        optimized(tf.ones([3]))
+
+
 def test_a_popped_element_is_not_expected_to_be_like_the_last_one_pushed():
     def fn(u, v):
         handle, results = raw.EmptyTensorList(element_shape=-1, max_num_elements=-1, element_dtype=u.dtype), []

@@ -10,6 +10,7 @@ from typing import Any, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework import attr_value_pb2
 
 from tf_ipu_ops.grappler.analysis import branches
 from tf_ipu_ops.grappler.analysis.counting import Counter
@@ -37,12 +38,23 @@ def forward_elements(graph: Graph) -> None:
     graph.substitute({}, lists.replaced)
 
 
+def _source(x: Output) -> Node:
+    return _source(x.node.inputs[0]) if x.node.op == "Identity" else x.node
+
+
+def _constant_value(x: Output) -> Any:
+    node = _source(x)
+    return small_constant(node) if node.op == "Const" else None
+
+
 class _Lists:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.counter = Counter()
         self.room: dict[Output, float] = {}
         """How many elements each list may hold."""
+        self.declared: dict[Output, tf.TensorShape] = {}
+        """The shape that each list demands of its elements, if it was reserved with a constant one."""
         self.items: dict[Output, _Items] = {}
         self.replaced: dict[Output, Output] = {}
         self.open_ended: set[Output] = set()
@@ -65,6 +77,21 @@ class _Lists:
         room = limit if limit is not None and limit >= 0 else self.room.get(node.inputs[0], math.inf)
         if items is not None and len(items) <= room:
             self.items[node.output()], self.room[node.output()] = items, room
+            self.declared[node.output()] = self._declared(node)
+
+    def _declared(self, node: Node) -> tf.TensorShape:
+        dims = _constant_value(node.inputs[0]) if node.op == "TensorListReserve" else None
+        if dims is not None and dims.ndim == 1:
+            return tf.TensorShape([None if n < 0 else n for n in dims.tolist()])
+        return self.declared.get(node.inputs[0], tf.TensorShape(None))
+
+    def _checked(self, node: Node, item: Output) -> Output:
+        """`item`, or an error where the list would have refused it."""
+        declared, proven = self._declared(node), tf.TensorShape(item.node.inferred[item.index])
+        if proven.is_subtype_of(declared):
+            return item
+        shape = attr_value_pb2.AttrValue(shape=declared.as_proto())
+        return self._add(node, "EnsureShape", [item], [item.type], shape=shape).output()
 
     def _created(self, node: Node) -> _Items | None:
         if node.op == "EmptyTensorList" and self.counter.integer(node.inputs[1]) is not None:
@@ -121,7 +148,7 @@ class _Lists:
             self.replaced[node.output()] = self._add(node, "Pack", filled, node.types, N=len(items), axis=0).output()
         elif index is not None and 0 <= index < len(items):
             if op == "SetItem":
-                return (*items[:index], node.inputs[2], *items[index + 1 :])
+                return (*items[:index], self._checked(node, node.inputs[2]), *items[index + 1 :])
             item = items[index] or self._unset(node)
             if item:
                 self.replaced[node.output()] = item
@@ -141,11 +168,8 @@ class _Lists:
 
     def _unset(self, node: Node) -> Output | None:
         """What `node` reads from an element that was never set, if it names the whole shape, as gradients do."""
-        shape = node.inputs[2]
-        while shape.node.op == "Identity":
-            shape = shape.node.inputs[0]
-        dims = small_constant(shape.node) if shape.node.op == "Const" else None
-        is_whole = shape.node.op in ("Shape", "ShapeN") or (dims is not None and dims.ndim == 1 and all(dims >= 0))
+        shape, dims = _source(node.inputs[2]), _constant_value(node.inputs[2])
+        is_whole = shape.op in ("Shape", "ShapeN") or (dims is not None and dims.ndim == 1 and all(dims >= 0))
         if not is_whole or node.types[0].dtype not in dtypes.ALL:
             return None
         zero = self._constant(node, 0, node.types[0].dtype)

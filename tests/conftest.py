@@ -24,13 +24,14 @@ def _fail_if_the_pass_fails():
 
     The warning is recorded rather than raised, because the pass runs on a thread of its own.
     """
-    with warnings.catch_warnings(record=True) as caught:
-        result = yield
-    for warning in caught:
-        if warning.category.__name__ == "PassFailedWarning":
-            pytest.fail(f"The pass failed: {warning.message}", pytrace=False)
-        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-    return result
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            return (yield)
+    finally:  # Also if the test has failed, since this is then the likely cause.
+        for warning in caught:
+            if warning.category.__name__ == "PassFailedWarning":
+                pytest.fail(f"The pass failed: {warning.message}", pytrace=False)
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
 @pytest.hookimpl(wrapper=True)

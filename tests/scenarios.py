@@ -323,12 +323,12 @@ def exit_with_work_in_flight():
             x = tf.sin(x) + tf.exp(-x * x) * float(i)
         return x
 
-    def compile_forever(texts, load=jit.load):
+    def compile_forever(texts, target, load=jit.pieces):
         compiling.set()
-        jit.compile_object(max(texts, key=len), jit.host())  # The cache may have it.
-        return load(texts)
+        jit.compile_object(max(texts, key=len), target)  # The cache may have it.
+        return load(texts, target)
 
-    jit.load = compile_forever
+    jit.pieces = compile_forever
     for target in (call_forever, lambda: tf.function(long_chain, autograph=False)(X)):
         threading.Thread(target=target, daemon=True).start()
     compiling.wait()

@@ -14,7 +14,7 @@ from tf_ipu_ops.ir.formula import Formula, placeholder
 
 pytest.importorskip("llvmlite", minversion="0.45")
 
-from tf_ipu_ops.compiler import emit, jit, llvm
+from tf_ipu_ops.compiler import emit, jit, linker, llvm
 from tf_ipu_ops.compiler.target import NAMED, host
 
 # The host, and AVX2 too if the host has more: between them they run both forms of each function.
@@ -82,8 +82,10 @@ def _flush_subnormals(body, target):
 
 @functools.lru_cache(maxsize=None)
 def compiled(text, target):
-    address = jit._link(jit.compile_object(text, target))
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
+    memory, address = jit.mapped(linker.link(jit.compile_object(text, target)))
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
+    function.memory = memory
+    return function
 
 
 def run(formula, *arrays, target=None, lanes=None):

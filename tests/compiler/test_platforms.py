@@ -9,7 +9,8 @@ import tensorflow as tf
 from keras import layers
 
 from tf_ipu_ops import grappler
-from tf_ipu_ops.compiler import jit, target
+from tf_ipu_ops.compiler import Program, jit, target
+from tf_ipu_ops.custom_ops.cpu import plans
 from tf_ipu_ops.reporting.explain import explain
 from tf_ipu_ops.reporting.report import reports
 
@@ -47,11 +48,12 @@ def test_avx2_code_is_right(monkeypatch, dtype, tolerance):
 def test_compiles_for_aarch64(monkeypatch, dtype):
     arm, objects = target.NAMED["neoverse-n1"], []
 
-    def cross_compile(functions):
-        objects.extend(jit.compile_object(text, arm) for text in functions)
-        return [0] * len(functions)  # `explain` runs nothing.
+    def cross_compile(programs):
+        for plan in Program.link(programs, lambda dtype: 0):
+            objects.extend(jit.compile_object(text, arm) for text in plan.sources)
+        return [plans.Linked(b"", ())] * len(programs)  # `explain` runs nothing.
 
     monkeypatch.setattr(target, "_resolve", lambda name: arm)
-    monkeypatch.setattr(jit, "load", cross_compile)
+    monkeypatch.setattr(plans, "link", cross_compile)
     explain(*gradients_of_a_varied_model(dtype))
     assert {code[18] for code in objects} == {183}  # ELF's number for the machine.

@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 from tests.grappler.harness import Optimized, needs_the_pass, real_numbers
-from tf_ipu_ops.compiler import jit, schedule
+from tf_ipu_ops import compiler
+from tf_ipu_ops.compiler import jit, machine
 from tf_ipu_ops.compiler.schedule import rows
-from tf_ipu_ops.compiler.schedule.memory import Memory
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.builder import Builder
 from tf_ipu_ops.ir.formula import apply
@@ -19,8 +19,8 @@ SHAPE = (4096, 96)
 
 def scheduled(builder, outputs, assigned=()):
     kernel = builder.finish(outputs, dict(assigned))
-    phases = schedule.schedule(kernel, threads=2)
-    return kernel, phases, Memory(kernel, phases)
+    (own,) = compiler.compile(kernel, machine.host(threads=2)).schedules
+    return kernel, own.phases, own.memory
 
 
 def stored(memory):

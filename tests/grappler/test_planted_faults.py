@@ -49,7 +49,7 @@ def overwrites_whatever_fits(graph):
             for buffer, _ in node.kernel.inputs:
                 fit = [x for x, _ in node.kernel.outputs if (x.dtype, x.size) == (buffer.dtype, buffer.size)]
                 if fit and fit[0] in node.memory.first:
-                    node.overwrites[buffer] = fit[0]
+                    node.overwrites[buffer], node.memory.targets[buffer] = fit[0], fit
 
 
 def forgets_what_the_fallback_does(graph):

@@ -12,7 +12,7 @@ DIMS = st.tuples(EXTENTS, EXTENTS, st.integers(-3, 3)).map(lambda parts: parts[0
 
 
 def value(dim):
-    return sizes.substitute(dim, [5, 7].__getitem__)
+    return sizes.substitute(dim, {sizes.lone_symbol(n): 5, sizes.lone_symbol(m): 7})
 
 
 @hypothesis.given(DIMS, DIMS)
@@ -45,5 +45,33 @@ def test_nothing_is_shared_once_the_gcd_is_taken_out(a, b):
 
 def test_extents_and_lone_symbols():
     assert [sizes.is_extent(x) for x in (3, n * m, 0, -n, n + 1)] == [True, True, False, False, False]
-    assert [sizes.lone_symbol(x) for x in (m * 3, n * m, m + 1, -m, 3)] == [1, None, None, None, None]
+    assert [sizes.lone_symbol(x) for x in (m, m * 3, n * m, m + 1, 3)] == [*sizes.symbols([m]), None, None, None, None]
     assert sizes.estimate(n * m + 1, 10) == 101
+
+
+DERIVED = st.recursive(
+    st.sampled_from([n, m, 1, 2, -3]).map(lambda dim: (dim, value(dim))),
+    lambda inner: st.one_of(
+        st.tuples(inner, st.integers(1, 6)).map(lambda p: (p[0][0] // p[1], p[0][1] // p[1])),
+        st.tuples(inner, inner).map(lambda p: (p[0][0] + 2 * p[1][0], p[0][1] + 2 * p[1][1])),
+        st.tuples(inner, inner).map(lambda p: (p[0][0] - p[1][0], p[0][1] - p[1][1])),
+        st.tuples(inner, inner).map(lambda p: (sizes.minimum(p[0][0], p[1][0]), min(p[0][1], p[1][1]))),
+        st.tuples(inner, inner).map(lambda p: (sizes.maximum(p[0][0], p[1][0]), max(p[0][1], p[1][1]))),
+        inner.map(lambda p: (sizes.extent(p[0]), p[1]) if p[1] > 0 else p),
+    ),
+)
+
+
+@hypothesis.settings(max_examples=400)
+@hypothesis.given(DERIVED, DERIVED)
+def test_derived_sizes_have_their_values_and_bounds(first, second):
+    (a, x), (b, y) = first, second
+    assert value(a) == x >= sizes.least(a)
+    assert x >= y or not sizes.at_least(a, b)
+
+
+def test_a_size_that_is_reached_in_two_ways_has_one_form():
+    half = sizes.divide_up(n, 2)
+    assert sizes.divide_up(half, 2) == sizes.divide_up(n, 4)
+    assert sizes.extent((sizes.extent(n + 2) - 3) // 2 + 1) == half
+    assert sizes.extent(sizes.extent(n - 2) + 2) == n

@@ -1,4 +1,4 @@
-"""LLVM's code generator and linker, through llvmlite. The caller lets one thread in at a time.
+"""LLVM's code generator, through llvmlite. The caller lets one thread in at a time.
 
 No optimization pipeline runs. Without it and without fast-math flags, every floating-point operation of the text is
 rounded as written.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -20,10 +19,8 @@ from llvmlite.binding import ffi
 
 from tf_ipu_ops.compiler.target import Target
 
-ENTRY_POINT = "stage"
 _CODEGEN_LEVEL = 2
 _MOST_THREADS = 8
-_library_numbers = itertools.count()
 
 
 def compile_one(text: str, target: Target, as_object: bool) -> bytes:
@@ -82,14 +79,6 @@ def _unlocked_emit() -> Callable[..., Any]:
     return prototype(("LLVMPY_TargetMachineEmitToMemory", ffi.lib))
 
 
-def link(code: bytes) -> int:
-    """Loads an object file, and returns the address of its entry point."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(ENTRY_POINT)
-    library = builder.link(_linker(), f"kernel{next(_library_numbers)}")
-    library.detach()  # Never unloaded: TensorFlow's threads may still be running it while Python exits.
-    return library[ENTRY_POINT]
-
-
 def _parse(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
     try:
         module = llvm.parse_assembly(text, context)
@@ -119,10 +108,3 @@ def _machine(target: Target, slot: int) -> llvm.TargetMachine:
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, features, opt=_CODEGEN_LEVEL, reloc="pic", codemodel="small"
     )
-
-
-@functools.lru_cache(maxsize=None)
-def _linker() -> llvm.LLJIT:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)

@@ -7,13 +7,10 @@ from typing import Any, Callable, Hashable, Sequence
 import numpy as np
 
 from tf_ipu_ops.ir import dtypes, sizes
-from tf_ipu_ops.ir.formula import Expr, cast, const, placeholder
-from tf_ipu_ops.ir.kernel import POSITIONS, Buffer, Kernel, Map, Stage, Store, Tensor
+from tf_ipu_ops.ir.formula import Expr, cast, const, placeholder, select
+from tf_ipu_ops.ir.kernel import POSITIONS, Buffer, Contraction, Kernel, Map, Stage, Store, Tensor
 from tf_ipu_ops.ir.sizes import Dim, Size
 from tf_ipu_ops.ir.views import View
-
-PARTIAL_ELEMENTS = 1 << 16
-"""The largest result of a reduction of which each thread may keep a partial copy."""
 
 
 def broadcast_shape(shapes: Sequence[Sequence[Dim]]) -> tuple[Dim, ...]:
@@ -35,7 +32,8 @@ class Builder:
         self._made: dict[Hashable, Any] = {}
 
     def add(self, stage: Stage) -> None:
-        self.kernel.stages.append(stage.simplified())
+        """A contraction keeps its loops apart, so that the schedule can tell a convolution."""
+        self.kernel.stages.append(stage if isinstance(stage, Contraction) else stage.simplified())
 
     def once(self, key: Hashable, make: Callable[[], View]) -> View:
         if key not in self._made:
@@ -65,7 +63,7 @@ class Builder:
         """`formula` of each element. Along an axis that every operand repeats, it is evaluated only once."""
         shape = broadcast_shape([x.shape for x in operands])
         spread = [x.broadcast(shape) for x in operands]
-        distinct = tuple(size if any(x.strides[i] != 0 for x in spread) else 1 for i, size in enumerate(shape))
+        distinct = tuple(size if any(x.access.varies(i) for x in spread) else 1 for i, size in enumerate(shape))
         reads: dict[View, Expr] = {}
         scalars = [
             _literal(x) if _is_literal(x) else reads.setdefault(x, placeholder(len(reads), x.dtype)) for x in spread
@@ -89,7 +87,7 @@ class Builder:
 
     def write(self, out: View, x: View) -> None:
         """Copies `x` into `out`, which is a part of a new buffer."""
-        if out.size != out.buffer.size and out.shape == x.shape:
+        if out.size != out.buffer.size and out.shape == x.shape and not (x.bounds or out.bounds):
             self._made["part", out.squeezed()] = x
         if _is_literal(x):
             self._store(out, _literal(x), [])
@@ -114,7 +112,7 @@ class Builder:
 
     def concat(self, parts: Sequence[View], axis: int) -> View:
         shape = list(parts[0].shape)
-        shape[axis] = sum(x.shape[axis] for x in parts)
+        shape[axis] = sizes.extent(sum(x.shape[axis] for x in parts))
         out = View.new(parts[0].dtype, shape)
         start: Dim = 0
         for x in parts:
@@ -123,11 +121,20 @@ class Builder:
         return out
 
     def pad(self, x: View, widths: Sequence[Sequence[Dim]], filler: View | None = None) -> View:
-        """Adds `widths[axis]` elements before and after each axis."""
+        """Adds `widths[axis]` elements, which must not be negative, before and after each axis."""
         filler = filler or self.constant(0, x.dtype)
+        shape = [sizes.extent(before + size + after) for size, (before, after) in zip(x.shape, widths)]
+
+        def around(inner: View) -> View:
+            for axis, (before, _) in enumerate(widths):
+                inner = inner.extended(axis, -before, shape[axis])
+            return inner
 
         def make() -> View:
-            out = inside = View.new(x.dtype, [before + size + after for size, (before, after) in zip(x.shape, widths)])
+            if not all(n == 0 or sizes.is_extent(n) for pair in widths for n in pair):  # A margin may be empty.
+                is_inside = around(self.constant(True, "bool").broadcast(x.shape))
+                return self.whole(self.map(select, is_inside, around(x), filler))
+            out = inside = View.new(x.dtype, shape)
             for axis, (before, after) in enumerate(widths):
                 self.write(inside.slice(axis, 0, before), filler)
                 self.write(inside.slice(axis, before + x.shape[axis], after), filler)
@@ -136,7 +143,16 @@ class Builder:
             return out
 
         key = tuple(map(tuple, widths))
-        return x if all(pair == (0, 0) for pair in key) else self.once(("pad", x, key, filler), make)
+        if all(pair == (0, 0) for pair in key):
+            return x
+        padded = self.once(("pad", x, key, filler), make)
+        if _is_literal(filler) and filler.buffer.known[0] == 0 and not np.signbit(float(filler.buffer.known[0])):
+            self._made["unpadded", padded] = around(x)
+        return padded
+
+    def unpadded(self, x: View) -> View:
+        """`x`, or if `pad` put zeros around a tensor to make it, a view of that tensor with bounds."""
+        return self._made.get(("unpadded", x), x)
 
     def reduce(self, primitive: str, x: View, axes: Sequence[int]) -> View:
         """Reduces `axes` to size 1. Sums and products of floats come back in float64, in which they are formed."""
@@ -148,12 +164,8 @@ class Builder:
 
         def make() -> View:
             out = View.new(dtype, [1 if axis in reduced else size for axis, size in enumerate(x.shape)])
-            order, divisible = list(range(x.rank)), x.rank
-            if sizes.estimate(out.size) > PARTIAL_ELEMENTS:
-                order, divisible = [axis for axis in order if axis not in reduced] + reduced, x.rank - len(reduced)
-            source, target = x.transpose(order), out.broadcast(x.shape).transpose(order)
             store = Store((cast(cast(placeholder(0, x.dtype), dtypes.working_type(x.dtype)), dtype),), primitive)
-            self.add(Map(source.shape, (source.access,), (target.access,), divisible, self.origin, (store,)))
+            self.add(Map(x.shape, (x.access,), (out.broadcast(x.shape).access,), x.rank, self.origin, (store,)))
             return out
 
         return self.once((primitive, x, tuple(reduced)), make)
@@ -188,7 +200,7 @@ class Builder:
 
 def _is_literal(x: View) -> bool:
     """Other constants are data, so that graphs which differ only in them share their machine code."""
-    return x.buffer.is_constant and x.buffer.size == 1 and x.buffer.known[0] in (0, 1)
+    return x.buffer.is_constant and x.buffer.size == 1 and x.buffer.known[0] in (0, 1) and not x.bounds
 
 
 def _literal(x: View) -> Expr:

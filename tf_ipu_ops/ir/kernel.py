@@ -1,6 +1,6 @@
 """Kernels: lists of loop nests, called stages, over flat buffers.
 
-Every index is affine in the loops, so broadcasts, transposes, slices and windows cost no memory. A
+Every index is affine in the loops, so broadcasts, transposes, slices, windows and padding cost no memory. A
 buffer is written once, by one stage or by several that fill disjoint parts of it. How stages share
 threads, caches and registers is left to the back end's schedule.
 """
@@ -19,6 +19,7 @@ from tf_ipu_ops.ir.primitives import TRANSCENDENTALS
 from tf_ipu_ops.ir.sizes import Dim
 
 _Stage = TypeVar("_Stage", bound="Stage")
+WORK_BYTES = 64
 _COSTS = {"input": 0, "const": 0, "div": 4, "sqrt": 6, "pow": 50, "atan2": 50, **dict.fromkeys(TRANSCENDENTALS, 16)}
 
 
@@ -42,12 +43,35 @@ POSITIONS = Buffer("int64", 0)
 """A buffer that takes no memory, whose element i is i. Ranges and run-time sizes are read from it."""
 
 
+class Bound(NamedTuple):
+    """Holds where `0 <= offset + sum(index * stride) < limit`."""
+
+    offset: Dim
+    strides: tuple[Dim, ...]
+    limit: Dim
+
+
 class Access(NamedTuple):
     """Element `offset + sum(index * stride)` of `buffer`, with one stride for each loop of the stage."""
 
     buffer: Buffer
     offset: Dim
     strides: tuple[Dim, ...]
+    bounds: tuple[Bound, ...] = ()
+    """Where one of these does not hold, a read gives `filler` and a write does nothing."""
+    filler: float = 0
+
+    @property
+    def indices(self) -> tuple[Access | Bound, ...]:
+        """All that is affine in the loops."""
+        return (self, *self.bounds)
+
+    def varies(self, loop: int) -> bool:
+        return any(index.strides[loop] != 0 for index in self.indices)
+
+    def restrided(self, restride: Callable[[tuple[Dim, ...]], Sequence[Dim]]) -> Access:
+        bounds = tuple(Bound(b.offset, tuple(restride(b.strides)), b.limit) for b in self.bounds)
+        return Access(self.buffer, self.offset, tuple(restride(self.strides)), bounds, self.filler)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,17 +96,31 @@ class Stage:
 
     @property
     def cost(self) -> float:
-        """Roughly, vector instructions for each iteration."""
+        """Roughly, vector instructions for each iteration, its loads and stores aside."""
         return 1
 
-    def with_loops(self: _Stage, loops: Sequence[Dim], restride: Callable[[Access], Sequence[Dim]]) -> _Stage:
-        def moved(accesses: tuple[Access, ...]) -> tuple[Access, ...]:
-            return tuple(Access(a.buffer, a.offset, tuple(restride(a))) for a in accesses)
+    @property
+    def work(self) -> Dim:
+        """Roughly, the instructions that it would take on vectors of `WORK_BYTES`."""
+        itemsize = max(dtypes.ITEMSIZE[access.buffer.dtype] for access in self.reads or self.writes)
+        return sizes.scaled(sizes.product(self.loops), self._instructions * max(itemsize, 4) / WORK_BYTES)
 
-        return dataclasses.replace(self, loops=tuple(loops), reads=moved(self.reads), writes=moved(self.writes))
+    @property
+    def _instructions(self) -> float:
+        return self.cost + 3 * len(self.accesses)
+
+    def with_loops(self: _Stage, loops: Sequence[Dim], restride: Callable[[tuple[Dim, ...]], Sequence[Dim]]) -> _Stage:
+        reads, writes = (tuple(a.restrided(restride) for a in accesses) for accesses in (self.reads, self.writes))
+        return dataclasses.replace(self, loops=tuple(loops), reads=reads, writes=writes)
+
+    def reordered(self: _Stage, order: Sequence[int], divisible: int) -> _Stage:
+        """With the loops `order`. Any that are left out must have one iteration."""
+        stage = self.with_loops([self.loops[i] for i in order], lambda strides: [strides[i] for i in order])
+        return dataclasses.replace(stage, divisible=divisible)
 
     def simplified(self: _Stage) -> _Stage:
         """Without loops of one iteration, and with neighbours joined where every access runs on across them."""
+        indices = [index.strides for access in self.accesses for index in access.indices]
         loops: list[Dim] = []
         kept: list[int] = []
         divisible = 0
@@ -92,7 +130,7 @@ class Stage:
             if (
                 kept
                 and (i < self.divisible) == (kept[-1] < self.divisible)
-                and all(a.strides[kept[-1]] == a.strides[i] * size for a in self.accesses)
+                and all(strides[kept[-1]] == strides[i] * size for strides in indices)
             ):
                 loops[-1], kept[-1] = loops[-1] * size, i
             else:
@@ -101,7 +139,7 @@ class Stage:
                 divisible += i < self.divisible
         if len(kept) == len(self.loops):
             return self
-        stage = self.with_loops(loops, lambda access: [access.strides[i] for i in kept])
+        stage = self.with_loops(loops, lambda strides: [strides[i] for i in kept])
         return dataclasses.replace(stage, divisible=divisible)
 
 
@@ -127,19 +165,40 @@ class Map(Stage):
 
     @functools.cached_property
     def cost(self) -> float:
-        return sum(_COSTS.get(node.op, 1) for node in walk(self.values))
+        return formula_cost(self.values)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contraction(Stage):
-    """Sums the products of its two reads: matrix products, convolutions and their gradients.
+    """Sums the products of its first two reads: matrix products, convolutions and their gradients.
 
-    The write has stride 1 on some loop, on which both reads have stride 0 or 1.
+    Lowering states only the loops, in any order, and the strides. The other fields are the schedule's.
     """
+
+    epilogue: Expr | None = None
+    """What is written in place of each sum. Its input 0 is the sum, and input i is read i from 2 on."""
+    panel: tuple[int, Dim] | None = None
+    """If read 1 is packed: its columns come in panels of this width, which start this far apart."""
+    alone: bool = False
+    """Whether it is a phase of its own, in which threads share out its columns as well as its rows."""
 
     @property
     def reductions(self) -> tuple[str | None, ...]:
         return ("add",)
+
+    @property
+    def summed(self) -> list[int]:
+        return [loop for loop, stride in enumerate(self.writes[0].strides) if stride == 0]
+
+    @property
+    def kept(self) -> list[int]:
+        return [loop for loop, stride in enumerate(self.writes[0].strides) if stride != 0]
+
+    @property
+    def _instructions(self) -> float:
+        terms = sizes.estimate(sizes.product(self.loops[loop] for loop in self.summed))
+        finish = 0 if self.epilogue is None else formula_cost([self.epilogue]) + 3 * (len(self.accesses) - 2)
+        return 1 + finish / terms
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -174,10 +233,18 @@ class Kernel:
     """For a variable's buffer, the one that it holds afterwards."""
     checks: list[Buffer] = dataclasses.field(default_factory=list)
     """Booleans that are true if the arguments are invalid. The kernel then changes and returns nothing."""
+    conditions: dict[Dim, str] = dataclasses.field(default_factory=dict)
+    """Sizes that must not be negative, each with the node that needs that. They too refuse the arguments."""
+    steady: set[Buffer] = dataclasses.field(default_factory=set)
+    """Arguments that seldom change between calls, so that what follows from them alone is worth keeping."""
 
     @property
     def results(self) -> set[Buffer]:
         return {*(output.buffer for output in self.outputs), *self.assigned.values(), *self.checks}
+
+
+def formula_cost(values: Sequence[Expr]) -> float:
+    return sum(_COSTS.get(node.op, 1) for node in walk(values))
 
 
 def identity(primitive: str, dtype: str) -> float:

@@ -1,20 +1,58 @@
-"""Sizes, strides and offsets: plain integers, or polynomials in sizes that are known only at run time."""
+"""Sizes, strides and offsets: plain integers, or polynomials in sizes that are known only at run time.
+
+What a polynomial cannot say, such as half an image's height, is a symbol that is defined by other sizes.
+"""
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
-from typing import Callable, Iterable, Tuple, Union
+import operator
+from typing import Callable, Iterable, Mapping, Tuple, Union
 
 Dim = Union[int, "Size"]
-_Symbols = Tuple[int, ...]
+_Symbols = Tuple["Symbol", ...]
 
 TYPICAL = 32
-"""What an unknown size is taken to be where a choice depends on it: Keras's default batch."""
+"""What an unknown size is taken to be in an estimate that decides nothing else: Keras's default batch."""
+
+
+class Symbol(int):
+    """A number that is known at run time. As an `int` it is a digest of its definition, so equal ones are equal.
+
+    A free symbol has no operands and stands for 1 or more. The others are a "quotient" that is rounded down, a "min",
+    a "max", or an "extent": a polynomial that its kernel requires to be positive, so that it can be an axis's size.
+    """
+
+    kind: str
+    operands: tuple[Dim, ...]
+    least: float
+
+    def __new__(cls, kind: str, *operands: Dim) -> Symbol:
+        text = repr((kind, [[([*map(int, names)], c) for names, c in terms(x)] for x in operands]))
+        self = super().__new__(cls, int.from_bytes(hashlib.blake2b(text.encode(), digest_size=12).digest(), "big"))
+        self.kind, self.operands, self.least = kind, operands, _least_of(kind, operands)
+        return self
+
+    def __getnewargs__(self) -> tuple[object, ...]:  # type: ignore[override]
+        return (self.kind, *self.operands)
+
+    @property
+    def size(self) -> Size:
+        return Size((((self,), 1),))
+
+    def __repr__(self) -> str:
+        if self.kind == "quotient":
+            return f"({self.operands[0]}) // ({self.operands[1]})".join("()")
+        listed = f"({', '.join(map(repr, self.operands))})" * bool(self.operands)
+        return listed if self.kind == "extent" else self.kind + listed
+
+    __str__ = __repr__
 
 
 class Size:
-    """A polynomial with at least one symbol. Every symbol stands for a number that is 1 or more."""
+    """A polynomial with at least one symbol."""
 
     __slots__ = ("terms",)
 
@@ -22,10 +60,12 @@ class Size:
         self.terms = terms
 
     def __add__(self, other: Dim) -> Dim:
-        return _collect((*self.terms, *terms(other)))
+        return self if other == 0 else _collect((*self.terms, *terms(other)))
 
     def __mul__(self, other: Dim) -> Dim:
-        return _collect((tuple(sorted(s + t)), a * b) for s, a in self.terms for t, b in terms(other))
+        if not isinstance(other, Size):
+            return Size(tuple((s, a * int(other)) for s, a in self.terms)) if other else 0
+        return _collect((tuple(sorted(s + t)), a * b) for s, a in self.terms for t, b in other.terms)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -38,6 +78,12 @@ class Size:
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
 
+    def __floordiv__(self, other: Dim) -> Dim:
+        return quotient(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return quotient(other, self)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Size) and self.terms == other.terms
 
@@ -45,11 +91,13 @@ class Size:
         return hash(self.terms)
 
     def __repr__(self) -> str:
-        return " + ".join("*".join([str(c)] * (c != 1 or not s) + [f"n{i}" for i in s]) for s, c in self.terms)
+        parts = ("*".join([str(c)] * (c != 1 or not s) + sorted(map(repr, s))) for s, c in reversed(self.terms))
+        return " + ".join(parts).replace("+ -", "- ")
 
 
-def symbol(number: int) -> Size:
-    return Size((((number,), 1),))
+def symbol(name: int | str) -> Size:
+    """The free symbol of that name or number."""
+    return Symbol(name if isinstance(name, str) else f"n{name}").size
 
 
 def terms(dim: Dim) -> tuple[tuple[_Symbols, int], ...]:
@@ -65,23 +113,124 @@ def _collect(parts: Iterable[tuple[_Symbols, int]]) -> Dim:
     return Size(kept) if any(names for names, _ in kept) else total.get((), 0)
 
 
-def symbols(dims: Iterable[Dim]) -> set[int]:
-    return {number for dim in dims if isinstance(dim, Size) for names, _ in dim.terms for number in names}
+def symbols(dims: Iterable[Dim]) -> set[Symbol]:
+    """The symbols that `dims` are polynomials in."""
+    return {name for dim in dims if isinstance(dim, Size) for names, _ in dim.terms for name in names}
 
 
-def lone_symbol(dim: Dim) -> int | None:
-    """The symbol of which `dim` is a multiple, if there is one: its value follows from `dim`'s."""
+def free_symbols(dims: Iterable[Dim]) -> set[Symbol]:
+    """The free symbols on which `dims` depend."""
+    seen: set[Symbol] = set()
+    pending = symbols(dims)
+    while pending:
+        seen |= pending
+        pending = symbols(x for name in pending for x in name.operands) - seen
+    return {name for name in seen if not name.operands}
+
+
+def lone_symbol(dim: Dim) -> Symbol | None:
+    """The symbol that `dim` is, if it is nothing more."""
     (names, coefficient), *others = terms(dim)
-    return names[0] if len(names) == 1 and coefficient > 0 and not others else None
+    return names[0] if len(names) == 1 == coefficient and not others else None
+
+
+def least(dim: Dim) -> float:
+    """A bound below `dim`, whatever the symbols are."""
+    total = 0.0
+    for names, coefficient in terms(dim):
+        if names and (coefficient < 0 or any(name.least < 0 for name in names)):
+            return -math.inf
+        total += coefficient * math.prod(name.least for name in names)
+    return total
+
+
+def _least_of(kind: str, operands: tuple[Dim, ...]) -> float:
+    bounds = [least(x) for x in operands]
+    if kind == "quotient":
+        return -math.inf if bounds[0] < 0 else bounds[0] // operands[1] if isinstance(operands[1], int) else 0
+    return {"min": min, "max": max}[kind](bounds) if kind in ("min", "max") else max([1, *bounds])
+
+
+def at_least(a: Dim, b: Dim) -> bool:
+    """Whether a >= b is certain."""
+    difference = a - b
+    if isinstance(difference, int):
+        return difference >= 0
+    if least(difference) >= 0 or least(expanded(difference)) >= 0:
+        return True
+    for names, coefficient in terms(expanded(difference)):  # A minimum is at most each operand, and so on.
+        if len(names) == 1 and names[0].kind == ("min" if coefficient < 0 else "max"):
+            rest = expanded(difference) - names[0].size * coefficient
+            return any(least(expanded(rest + x * coefficient)) >= 0 for x in names[0].operands)
+    return False
 
 
 def is_extent(dim: Dim) -> bool:
     """Whether `dim` is a product of positive factors, as the size of every axis and loop must be."""
-    return len(terms(dim)) == 1 and terms(dim)[0][1] > 0
+    (names, coefficient), *others = terms(dim)
+    return not others and coefficient > 0 and all(name.least >= 1 for name in names)
+
+
+def extent(dim: Dim) -> Dim:
+    """`dim` as a product of positive factors. Unless it is an integer, the caller ensures that it is positive."""
+    if isinstance(dim, int) or is_extent(dim):
+        return dim
+    dim = expanded(dim)
+    if isinstance(dim, int) or is_extent(dim):
+        return dim
+    shared = functools.reduce(math.gcd, (abs(coefficient) for _, coefficient in dim.terms))
+    return Symbol("extent", exactly(dim, shared)).size * shared
+
+
+def expanded(dim: Dim) -> Dim:
+    """`dim` with each extent replaced by its polynomial. Sizes that are reached in different ways meet in this form."""
+    if isinstance(dim, int) or all(name.kind != "extent" for names, _ in dim.terms for name in names):
+        return dim
+    return _mapped(dim, lambda name: name.operands[0] if name.kind == "extent" else name.size)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
     return math.prod(dims)
+
+
+def quotient(a: Dim, b: Dim) -> Dim:
+    """a // b for a positive `b`. Nested quotients by integers become one, so each has a single form."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
+    exact = divide(a, b) if is_extent(b) else None
+    if exact is not None:
+        return exact
+    if not isinstance(b, int):
+        return Symbol("quotient", a, b).size
+    parts = terms(expanded(a))
+    whole = _collect((names, c // b) for names, c in parts if not names or c % b == 0)
+    rest = _collect((names, c if names else c % b) for names, c in parts if not names or c % b)
+    if isinstance(rest, int):
+        return whole
+    shared = functools.reduce(math.gcd, (abs(c) for names, c in rest.terms if names), b)
+    if shared > 1:
+        return whole + quotient(_collect((names, c // shared) for names, c in rest.terms), b // shared)
+    for names, coefficient in rest.terms:
+        if len(names) == 1 == coefficient and names[0].kind == "quotient" and isinstance(names[0].operands[1], int):
+            inner, divisor = names[0].operands
+            return whole + quotient(inner + (rest - names[0].size) * divisor, divisor * b)
+    return whole + Symbol("quotient", rest, b).size
+
+
+def divide_up(a: Dim, b: Dim) -> Dim:
+    return quotient(a + b - 1, b)
+
+
+def minimum(*dims: Dim) -> Dim:
+    return functools.reduce(lambda a, b: b if at_least(a, b) else a if at_least(b, a) else _pair("min", a, b), dims)
+
+
+def maximum(*dims: Dim) -> Dim:
+    return functools.reduce(lambda a, b: a if at_least(a, b) else b if at_least(b, a) else _pair("max", a, b), dims)
+
+
+def _pair(kind: str, a: Dim, b: Dim) -> Dim:
+    return Symbol(kind, *sorted((a, b), key=terms)).size
 
 
 def divide(a: Dim, b: Dim) -> Dim | None:
@@ -89,21 +238,21 @@ def divide(a: Dim, b: Dim) -> Dim | None:
     if isinstance(a, int) and isinstance(b, int):
         return None if a % b else a // b
     ((divisors, scale),) = terms(b)
-    quotient = []
+    parts = []
     for names, coefficient in terms(a):
         left = _without(names, divisors)
         if coefficient % scale or (coefficient and len(left) != len(names) - len(divisors)):
             return None
-        quotient.append((left, coefficient // scale))
-    return _collect(quotient)
+        parts.append((left, coefficient // scale))
+    return _collect(parts)
 
 
 def exactly(a: Dim, b: Dim) -> Dim:
     """a / b, where that is known to be exact."""
-    quotient = divide(a, b)
-    if quotient is None:
+    result = divide(a, b)
+    if result is None:
         raise ArithmeticError(f"{b} does not divide {a}.")
-    return quotient
+    return result
 
 
 def gcd(a: Dim, b: Dim) -> Dim:
@@ -114,24 +263,53 @@ def gcd(a: Dim, b: Dim) -> Dim:
 
 def _without(names: _Symbols, removed: _Symbols) -> _Symbols:
     left = list(names)
-    for number in removed:
-        if number in left:
-            left.remove(number)
+    for name in removed:
+        if name in left:
+            left.remove(name)
     return tuple(left)
 
 
-def substitute(dim: Dim, value: Callable[[int], Dim]) -> Dim:
-    if isinstance(dim, int):
-        return dim
-    return sum(coefficient * product(map(value, names)) for names, coefficient in dim.terms)
+def _mapped(dim: Dim, value: Callable[[Symbol], Dim]) -> Dim:
+    return sum(coefficient * product(map(value, names)) for names, coefficient in terms(dim))
 
 
-def scaled(extent: Dim, factor: float) -> Dim:
-    """About `extent * factor`, and at least 1."""
-    ((names, coefficient),) = terms(extent)
+_DEFINITIONS: dict[str, Callable[..., Dim]] = {"quotient": quotient, "min": minimum, "max": maximum, "extent": extent}
+_ESTIMATES: dict[str, Callable[..., int]] = {
+    **{"quotient": operator.floordiv, "min": min, "max": max},
+    "extent": functools.partial(max, 1),
+}
+
+
+def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    """`dim` with some symbols replaced, also in the definitions of the others."""
+    found: dict[Symbol, Dim] = {}
+
+    def value(name: Symbol) -> Dim:
+        if name not in found:
+            operands = tuple(_mapped(x, value) for x in name.operands)
+            changed = operands != name.operands
+            found[name] = (
+                values[name] if name in values else _DEFINITIONS[name.kind](*operands) if changed else name.size
+            )
+        return found[name]
+
+    return dim if isinstance(dim, int) else _mapped(dim, value)
+
+
+def scaled(dim: Dim, factor: float) -> Dim:
+    """About `dim * factor` for an extent `dim`, and at least 1."""
+    ((names, coefficient),) = terms(dim)
     return _collect([(names, max(1, round(coefficient * factor)))])
 
 
-@functools.lru_cache(maxsize=4096)
 def estimate(dim: Dim, unknown: int = TYPICAL) -> int:
-    return sum(coefficient * unknown ** len(names) for names, coefficient in terms(dim))
+    """The value of `dim` if every free symbol is `unknown`."""
+    return dim if isinstance(dim, int) else _estimate(dim, unknown)
+
+
+@functools.lru_cache(maxsize=4096)
+def _estimate(dim: Size, unknown: int) -> int:
+    def value(name: Symbol) -> int:
+        return _ESTIMATES[name.kind](*(estimate(x, unknown) for x in name.operands)) if name.operands else unknown
+
+    return sum(coefficient * math.prod(map(value, names)) for names, coefficient in dim.terms)

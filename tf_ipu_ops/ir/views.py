@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
 from tf_ipu_ops.ir import sizes
-from tf_ipu_ops.ir.kernel import Access, Buffer
+from tf_ipu_ops.ir.kernel import Access, Bound, Buffer
 from tf_ipu_ops.ir.sizes import Dim
 
 
@@ -16,6 +16,13 @@ class View(NamedTuple):
     shape: tuple[Dim, ...]
     strides: tuple[Dim, ...]
     offset: Dim = 0
+    bounds: tuple[Bound, ...] = ()
+    """As for an `Access`. A rule may use a view that has bounds, but not return it."""
+    filler: float = 0
+
+    @classmethod
+    def of(cls, access: Access, loops: Sequence[Dim]) -> View:
+        return cls(access.buffer, tuple(loops), access.strides, access.offset, access.bounds, access.filler)
 
     @classmethod
     def whole(cls, buffer: Buffer, shape: Sequence[Dim]) -> View:
@@ -39,22 +46,21 @@ class View(NamedTuple):
 
     @property
     def access(self) -> Access:
-        return Access(self.buffer, self.offset, self.strides)
+        return Access(self.buffer, self.offset, self.strides, self.bounds, self.filler)
 
     @property
     def is_whole(self) -> bool:
         """Whether it is all of its buffer, in order."""
         dense = _row_major(self.shape, 1)
-        return self.size == self.buffer.size and all(
-            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense)
-        )
+        in_order = all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense))
+        return in_order and self.size == self.buffer.size and not self.bounds
 
     @property
     def known(self) -> Any:
         """Its elements as a NumPy array, if they are known before the kernel runs and are not many."""
         flat: Any = self.buffer.known
         numbers: Any = (self.offset, *self.shape, *self.strides)
-        if flat is None or sizes.symbols(numbers) or sizes.estimate(self.size) > max(flat.size, 64):
+        if flat is None or self.bounds or sizes.symbols(numbers) or sizes.estimate(self.size) > max(flat.size, 64):
             return None
         if self.is_whole:
             return flat.reshape(self.shape)
@@ -64,36 +70,62 @@ class View(NamedTuple):
     def squeezed(self) -> View:
         return self.transpose([axis for axis, size in enumerate(self.shape) if size != 1])
 
+    def restrided(self, shape: Sequence[Dim], restride: Callable[[tuple[Dim, ...]], Sequence[Dim]]) -> View:
+        return View.of(self.access.restrided(restride), shape)
+
     def transpose(self, order: Sequence[int]) -> View:
-        return self._replace(shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order))
+        return self.restrided([self.shape[i] for i in order], lambda strides: [strides[i] for i in order])
 
     def broadcast(self, shape: Sequence[Dim]) -> View:
         """Repeats axes of size 1, and adds leading ones. The shapes must be compatible."""
-        own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides)]
-        return self._replace(shape=tuple(shape), strides=(0,) * (len(shape) - self.rank) + tuple(own))
+        added = (0,) * (len(shape) - self.rank)
+        return self.restrided(
+            shape, lambda strides: (*added, *(0 if n == 1 else s for n, s in zip(self.shape, strides)))
+        )
 
     def slice(self, axis: int, start: Dim, length: Dim, step: int = 1) -> View:
-        shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = length, strides[axis] * step
-        return View(self.buffer, tuple(shape), tuple(strides), self.offset + start * self.strides[axis])
+        bounds = tuple(b._replace(offset=b.offset + start * b.strides[axis]) for b in self.bounds)
+        moved = self._replace(offset=self.offset + start * self.strides[axis], bounds=bounds)
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return moved.restrided(shape, lambda strides: (*strides[:axis], strides[axis] * step, *strides[axis + 1 :]))
+
+    def extended(self, axis: int, start: Dim, length: Dim, step: int = 1) -> View:
+        """A slice with a positive step that may reach past either end of the axis, and there holds `filler`."""
+        size = self.shape[axis]
+        if sizes.at_least(start, 0) and sizes.at_least(size, start + (length - 1) * step + 1):
+            return self.slice(axis, start, length, step)
+        bound = Bound(0, tuple(int(i == axis) for i in range(self.rank)), size)
+        return self._replace(bounds=(*self.bounds, bound)).slice(axis, start, length, step)
+
+    def windows(self, axis: int, count: Dim, step: int, taps: int, dilation: int = 1) -> View:
+        """Makes two axes of one: element (i, j) is the old `i * step + j * dilation`."""
+        shape = (*self.shape[:axis], count, taps, *self.shape[axis + 1 :])
+        return self.restrided(shape, lambda s: (*s[:axis], s[axis] * step, s[axis] * dilation, *s[axis + 1 :]))
 
     def reshape(self, shape: Sequence[Dim]) -> View | None:
         """The same elements in `shape`, or None if no strides describe that."""
         if self.size == 0:
             return View.whole(self.buffer, shape)
-        old = [(size, stride) for size, stride in zip(self.shape, self.strides) if size != 1]
-        strides: list[Dim] = []
-        run: Dim = 1  # What is left of the current run of evenly spaced elements, and their spacing.
-        spacing: Dim = 1
-        for size in reversed(shape):
-            while sizes.divide(run, size) is None:
-                length, stride = old.pop()
-                if run != 1 and stride != run * spacing:
-                    return None
-                run, spacing = run * length, stride if run == 1 else spacing
-            strides.append(spacing)
-            run, spacing = sizes.exactly(run, size), spacing * size
-        return View(self.buffer, tuple(shape), tuple(reversed(strides)), self.offset)
+        found = {index.strides: _reshaped(self.shape, index.strides, shape) for index in self.access.indices}
+        return None if None in found.values() else self.restrided(shape, lambda strides: found[strides] or ())
+
+
+def _reshaped(before: Sequence[Dim], steps: Sequence[Dim], shape: Sequence[Dim]) -> list[Dim] | None:
+    old = [(size, stride) for size, stride in zip(before, steps) if size != 1]
+    strides: list[Dim] = []
+    run: Dim = 1  # What is left of the current run of evenly spaced elements, and their spacing.
+    spacing: Dim = 1
+    for size in reversed(shape):
+        while sizes.divide(run, size) is None:
+            if not old:
+                return None
+            length, stride = old.pop()
+            if run != 1 and stride != run * spacing:
+                return None
+            run, spacing = run * length, stride if run == 1 else spacing
+        strides.append(spacing)
+        run, spacing = sizes.exactly(run, size), spacing * size
+    return strides[::-1]
 
 
 def _row_major(shape: Sequence[Dim], stride: Dim) -> tuple[Dim, ...]:

@@ -20,7 +20,8 @@ from tests.grappler.lowering import (
     test_shapes,
     test_variables,
 )
-from tf_ipu_ops.compiler import codegen, jit, target
+from tf_ipu_ops import compiler
+from tf_ipu_ops.compiler import Machine, Program, jit, target
 from tf_ipu_ops.grappler import marks
 from tf_ipu_ops.grappler.lowering import RULES
 from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
@@ -72,12 +73,13 @@ def test_is_right_with_avx2_only(op, monkeypatch):
 
 @one_case_of_each_loop
 def test_compiles_for_aarch64(op, monkeypatch):
-    arm, generate, texts = target.NAMED["neoverse-n1"], codegen.generate, set()
+    arm, link, texts = target.NAMED["neoverse-n1"], Program.link, set()
 
-    def for_both(step, host):
-        texts.add(generate(step, arm).text)
-        return generate(step, host)
+    def for_both(programs, *rest):
+        others = [compiler.compile(program.kernel, Machine(arm)) for program in programs]
+        texts.update(text for plan in link(others, *rest) for text in plan.sources)
+        return link(programs, *rest)
 
-    monkeypatch.setattr(codegen, "generate", for_both)
+    monkeypatch.setattr(Program, "link", for_both)
     cases.check(first_case(op), "float32", known=True)
     assert any(re.search(r"\bq\d+\b|\.4s", listing) for listing in [jit.assembly(text, arm) for text in texts])

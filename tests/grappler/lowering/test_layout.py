@@ -46,6 +46,7 @@ CASES = [
     Case("StridedSlice", lambda x: [x[-1], x[0, ::-1], x[..., None, 2], x[None, :, -2::-3]], [(N, 8, 5)]),
     Case("StridedSlice", lambda x: [x[-100:100, 7:0:-2], x[2, 3]], [(6, 9)]),
     Case("StridedSliceGrad", with_gradients(lambda x: x[:, 1:3, -1]), [(N, 4, 5)], ("float32", "float16")),
+    Case("StridedSliceGrad", with_gradients(lambda x: x[:, ::-2, 1::3]), [(N, 4, 8)]),
     Case("Pad", lambda x: tf.pad(x, [[0, 0], [1, 2], [0, 3]]), [(N, 4, 17)], SIZES),
     Case("Pad Slice", with_gradients(lambda x: tf.pad(x, [[1, 0], [2, 2]])), [(5, 6)]),
     Case("PadV2", lambda x, filler: tf.pad(x, [[0, 0], [3, 1]], constant_values=filler), [(N, 6), ()]),
@@ -70,11 +71,6 @@ def test_matches_eager_tensorflow(case, dtype, known):
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (lambda x: x[1:], "slices an axis of unknown size"),
-        (lambda x: x[2], "index may be out of range"),
-        (lambda x: tf.pad(x, [[1, 0], [0, 0]]), "pads an unknown size"),
-        (lambda x: tf.reshape(x, [-1, 2]), "may not divide evenly"),
-        (lambda x: tf.split(x, 2), "pieces may not fit"),
         (tf.squeeze, "rank depends on unknown sizes"),
         (lambda x: x[:, 2:1], "empty"),
     ],

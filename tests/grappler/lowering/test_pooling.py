@@ -24,6 +24,12 @@ CASES = [
     Case("MaxPool", pool(tf.nn.max_pool2d, 3, 2, "SAME"), [(N, 7, 8, 5)]),
     Case("AvgPool AvgPoolGrad", with_gradients(pool(tf.nn.avg_pool2d, 2, 2)), [(N, 5, 6, 17)]),
     Case("AvgPool", pool(tf.nn.avg_pool2d, 3, 1), [(N, 5, 6, 4)], exact=False),
+    Case("MaxPool MaxPoolGrad", with_gradients(pool(tf.nn.max_pool2d, 3, 2)), [(N, 7, 8, 4)]),
+    Case("MaxPool MaxPoolGrad", with_gradients(pool(tf.nn.max_pool2d, 5, 1, "SAME")), [(N, 7, 3, 17)]),
+    Case("MaxPool MaxPoolGrad", with_gradients(pool(tf.nn.max_pool2d, 2, 3)), [(N, 9, 7, 1)]),
+    Case("AvgPool AvgPoolGrad", with_gradients(pool(tf.nn.avg_pool2d, 3, 2, "SAME")), [(N, 7, 6, 4)], exact=False),
+    Case("MaxPool3D", pool(tf.nn.max_pool3d, 2, 2, "SAME"), [(N, 3, 4, 5, 16)]),
+    Case("AvgPool3D AvgPool3DGrad", with_gradients(pool(tf.nn.avg_pool3d, 2, 2)), [(N, 3, 4, 5, 16)]),
 ]
 
 
@@ -35,9 +41,7 @@ def test_matches_eager_tensorflow(case, dtype, known):
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (with_gradients(pool(tf.nn.max_pool2d, 3, 2)), "windows overlap"),
-        (pool(tf.nn.avg_pool2d, 3, 1, "SAME"), "reach past the image"),
-        (pool(tf.nn.max_pool2d, 5, 1), "over 16 elements"),
+        (pool(tf.nn.max_pool2d, 6, 1), "over 27 elements"),
     ],
 )
 def test_declines(fn, reason):

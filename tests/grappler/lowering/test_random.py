@@ -31,6 +31,7 @@ def from_counter(counter):
 CASES = [
     Case(GENERATOR, uniform, [(N, 12), Labels((2,), -(2**31), 2**31 - 1)]),
     Case(GENERATOR, uniform, [(N, 3, 20), Labels((2,), -(2**62), 2**62, "int64")]),
+    Case(GENERATOR, uniform, [(N, 3), Labels((2,), 0, 9)]),
     Case(GENERATOR, uniform, [(2, 2), Labels((2,), 0, 9)]),
     Case(GENERATOR, lambda x, seed: tf.nn.experimental.stateless_dropout(x, 0.5, seed), [(N, 36), Labels((2,), 0, 9)]),
     Case("StatelessRandomUniformV2", from_counter([2**32 - 3, 7]), [(N, 20)]),
@@ -43,8 +44,6 @@ def test_matches_eager_tensorflow(case, dtype, known):
     check(case, dtype, known)
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype", "reason"), [([3, 3], "float32", "multiple of 4"), ([4, 4], "float64", "not float32")]
-)
+@pytest.mark.parametrize(("shape", "dtype", "reason"), [([4, 4], "float64", "not float32")])
 def test_declines(shape, dtype, reason):
     check_declined(lambda seed: tf.random.stateless_uniform(shape, seed, dtype=dtype), [tf.constant([1, 2])], reason)

@@ -1,173 +1,207 @@
-"""Code for a contraction: a tile of results stays in registers while the summed loops run."""
+"""Code for a contraction: the loops around its register tiles, and the epilogue that finishes their rows.
+
+For each panel of columns, a group of tiles sums run after run of terms into a buffer on the stack. The group's rows
+then go through the epilogue to memory.
+"""
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Sequence
 
-from tf_ipu_ops.compiler import llvm
-from tf_ipu_ops.compiler.codegen.function import ROWS, Function, Pointer
-from tf_ipu_ops.compiler.codegen.prefetch import Prefetcher
+from tf_ipu_ops.compiler import emit, llvm
+from tf_ipu_ops.compiler.codegen.function import COLUMNS, ROWS, Function, Pointer
+from tf_ipu_ops.compiler.codegen.tiles import Masks, Pointers, Tiles
+from tf_ipu_ops.compiler.costs import RUN_TERMS
 from tf_ipu_ops.compiler.schedule.streams import Stream
-from tf_ipu_ops.ir import dtypes, sizes
-from tf_ipu_ops.ir.kernel import Contraction
+from tf_ipu_ops.ir import sizes
+from tf_ipu_ops.ir.kernel import Buffer, Contraction
 
-_RUN = 512
-"""The most terms that are added one after another. Runs are summed apart, as rounding error grows with length."""
+_GROUP_TILES = 16
+"""The tiles that share a run of the weight before the next is read."""
+_SHORT_TILE = 4
 
 
 def generate(function: Function, stage: Contraction, accumulate: bool, streams: Sequence[Stream]) -> None:
     if 1 not in stage.writes[0].strides:
         raise ValueError(f"{stage.origin} has no contiguous loop.")
-    _Tiles(function, stage, accumulate, streams).outer(0, function.pointers)
+    _Product(function, stage, accumulate, streams).outer(0, function.pointers)
 
 
-class _Tiles:
-    """A tile is some vectors along the `across` loop by some rows along the `down` loop."""
-
+class _Product:
     def __init__(self, function: Function, stage: Contraction, accumulate: bool, streams: Sequence[Stream]) -> None:
-        # A loop of one iteration stands in where there is no other to run down.
-        stage = stage.with_loops((*stage.loops, 1), lambda access: (*access.strides, 0))
-        self.function, self.stage, self.accumulate = function, stage, accumulate
-        out, spare = stage.writes[0], len(stage.loops) - 1
-        self.dtype = out.buffer.dtype
-        self.lanes = function.target.vector_bytes // dtypes.ITEMSIZE[self.dtype]
-        self.across = out.strides.index(1)
-        kept = [loop for loop, stride in enumerate(out.strides) if stride != 0 and loop != self.across]
-        self.down = max(kept, key=self._reuse, default=spare)
-        self.others = [loop for loop in kept if loop != self.down]
-        self.summed = [loop for loop, stride in enumerate(out.strides[:spare]) if stride == 0]
-        inner = (self.across, self.down, *self.summed[-1:])
-        self.strides = [
-            [function.number(stride, fixed=loop in inner) for loop, stride in enumerate(access.strides)]
-            for access in stage.accesses
-        ]
-        self.sizes = [function.number(size) for size in stage.loops]
-        self.prefetcher = None
-        if streams and self.summed:
-            outer = sizes.product(size for loop, size in enumerate(stage.loops) if loop != self.summed[-1])
-            tile = self.lanes * function.target.vector_registers // 2
-            runs = function.body.value(
-                f"udiv i64 {function.body.value(f'add i64 {function.number(outer)}, {tile - 1}')}, {tile}"
-            )
-            self.prefetcher = Prefetcher(function, streams, runs, self.sizes[self.summed[-1]])
+        self.function, self.body, self.stage, self.accumulate = function, function.body, stage, accumulate
+        self.tiles = tiles = Tiles(function, stage, streams)
+        self.columns = function.number(COLUMNS) if stage.alone else tiles.sizes[tiles.across]
+        self.pitch = function.number(stage.panel[1]) if stage.panel else "0"
+        self.rows = function.number(sizes.product(stage.loops[loop] for loop in tiles.down))
+        self.cut, self.run_length = self._runs()
+        self.epilogue = [] if stage.epilogue is None else emit.expand([stage.epilogue], function.target)
+        most = (_GROUP_TILES if self.cut >= 0 else 2) * function.machine.tile_rows(1) + _SHORT_TILE
+        kind = llvm.scalar_type(tiles.dtype)
+        sums = self.body.value(f"alloca {kind}, i64 {most * tiles.vectors * tiles.lanes}, align 64")
+        self.sums = Pointer(sums, Buffer(tiles.dtype, 0))
 
     def _runs(self) -> tuple[int, int]:
-        """The summed loop that is cut into runs, or -1, and how many of its iterations make one."""
+        """Which of the summed loops is cut into runs, or -1, and how many of its iterations make one."""
         terms = 1
-        for loop in reversed(self.summed):
+        for depth, loop in reversed(list(enumerate(self.tiles.summed))):
             size = self.stage.loops[loop]
-            trips = sizes.estimate(size, sizes.TYPICAL if sizes.symbols([size]) == sizes.symbols([ROWS]) else 4 * _RUN)
-            if terms * trips > 2 * _RUN:
-                return loop, max(1, _RUN // terms)
+            trips = sizes.estimate(
+                size, sizes.TYPICAL if sizes.symbols([size]) == sizes.symbols([ROWS]) else 4 * RUN_TERMS
+            )
+            if terms * trips > 2 * RUN_TERMS:
+                return depth, max(1, RUN_TERMS // terms)
             terms *= trips
         return -1, 0
 
-    def _reuse(self, loop: int) -> tuple[bool, bool, int]:
-        """Ranks loops by whether the rows of a tile would share the vectors that they load."""
-        shares = any(read.strides[self.across] == 1 and read.strides[loop] == 0 for read in self.stage.reads)
-        size = self.stage.loops[loop]
-        return shares, not isinstance(size, int) or size >= 4, loop
-
-    def outer(self, depth: int, pointers: Sequence[Pointer]) -> None:
-        function = self.function
-        if depth < len(self.others):
-            loop = self.others[depth]
-            function.range("0", self.sizes[loop], 1, lambda i: self.outer(depth + 1, self._moved(pointers, loop, i)))
+    def outer(self, depth: int, pointers: Pointers) -> None:
+        function, tiles = self.function, self.tiles
+        if depth < len(tiles.others):
+            loop = tiles.others[depth]
+            function.range("0", tiles.sizes[loop], 1, lambda i: self.outer(depth + 1, tiles.moved(pointers, loop, i)))
             return
-        size, lanes = self.stage.loops[self.across], self.lanes
-        vectors = function.target.vector_registers // 8
-        whole = function.round_down(self.sizes[self.across], vectors * lanes)
-        if not isinstance(size, int) or size >= vectors * lanes:
-            function.range("0", whole, vectors * lanes, lambda i: self._column(pointers, i, [None] * vectors))
+        size, lanes, width = self.stage.loops[tiles.across], tiles.lanes, tiles.vectors * tiles.lanes
+        whole = function.round_down(self.columns, width)
+        if not isinstance(size, int) or size >= width:
+            function.range("0", whole, width, lambda i: self._panel(pointers, i, [None] * tiles.vectors))
         if isinstance(size, int):
-            count, rest = divmod(size % (vectors * lanes), lanes)
-            masks: list[str | None] = [None] * count
-            if count or rest:
-                self._column(pointers, whole, masks + [function.first_lanes(rest, lanes)] * bool(rest))
+            count, rest = divmod(size % width, lanes)
+            masks: Masks = [*[None] * count, *[function.first_lanes(rest, lanes)] * bool(rest)]
+            if masks:
+                function.range(whole, self.columns, width, lambda i: self._panel(pointers, i, masks))
             return
 
         def last_columns(index: str) -> None:
-            left = function.body.value(f"sub i64 {self.sizes[self.across]}, {index}")
-            self._column(pointers, index, [function.first_lanes(left, lanes)])
+            left = function.least(self.body.value(f"sub i64 {self.columns}, {index}"), str(lanes))
+            self._panel(pointers, index, [function.first_lanes(left, lanes)])
 
-        function.range(whole, self.sizes[self.across], lanes, last_columns)
+        function.range(whole, self.columns, lanes, last_columns)
 
-    def _column(self, pointers: Sequence[Pointer], index: str, masks: Sequence[str | None]) -> None:
-        """All tiles of one width. They share the same vectors of the weights, which stay in cache."""
-        function, size = self.function, self.stage.loops[self.down]
-        pointers = self._moved(pointers, self.across, index)
-        most = function.target.vector_registers * 3 // 4 // len(masks)
-        height = size if isinstance(size, int) and size < min(8, most + 1) else 4 if len(masks) > 2 else min(8, most)
+    def _panel(self, start: Pointers, index: str, masks: Masks) -> None:
+        """All tiles of one width. They share the same vectors of the weight, which stay in cache."""
+        function, body, tiles = self.function, self.body, self.tiles
+        pointers = tiles.moved(start, tiles.across, index)
+        if self.stage.panel and not self.stage.alone:
+            pointers[1] = function.advance(start[1], body.value(f"udiv i64 {index}, {self.stage.panel[0]}"), self.pitch)
+        height, count = tiles.height(len(masks)), sizes.product(self.stage.loops[loop] for loop in tiles.down)
+        group = height * (_GROUP_TILES if self.cut >= 0 else 2)
+        if self.cut < 0:
+            terms = sizes.product(self.stage.loops[loop] for loop in tiles.summed)
+            tiles.fetch_weight(pointers[1], terms, body.value(f"udiv i64 {self.rows}, {height}"))
 
-        def tiles(start: str, stop: str, rows: int) -> None:
-            function.range(start, stop, rows, lambda i: self._tile(self._moved(pointers, self.down, i), rows, masks))
+        def rows_from(first: str) -> None:
+            left = body.value(f"sub i64 {self.rows}, {first}")
+            is_last = body.value(f"icmp slt i64 {left}, {group + _SHORT_TILE}")
+            taken = body.value(f"select i1 {is_last}, i64 {left}, i64 {group}")
+            heights = self._heights(taken, height, count if isinstance(count, int) else None)
+            if self.cut >= 0:
+                self._clear(body.value(f"mul i64 {taken}, {len(masks) * tiles.lanes}"))
+            self._run(0, pointers, first, heights, masks)
+            self._finish(pointers, first, taken, masks)
 
-        whole = function.round_down(self.sizes[self.down], height)
-        tiles("0", whole, height)
-        if size == height:
-            return
-        # Single rows of a wide tile keep the units busy, and serve any size. Those of a narrow one would not.
-        rest = size % height if isinstance(size, int) and len(masks) <= 2 else 1
-        if rest:
-            tiles(whole, self.sizes[self.down], rest)
+        # A few rows past a whole group join it, and share its last tiles.
+        stop = body.call(
+            "i64", "llvm.smax.i64", ("i64", body.value(f"sub i64 {self.rows}, {_SHORT_TILE - 1}")), ("i64", "1")
+        )
+        function.range("0", stop, group, rows_from)
 
-    def _tile(self, pointers: Sequence[Pointer], rows: int, masks: Sequence[str | None]) -> None:
-        function, kind = self.function, llvm.vector_type(self.dtype, self.lanes)
-        cells = [(row, vector) for row in range(rows) for vector in range(len(masks))]
-        fma = f"llvm.fma.v{self.lanes}f{8 * dtypes.ITEMSIZE[self.dtype]}"
+    def _clear(self, cells: str) -> None:
+        function, lanes = self.function, self.tiles.lanes
+        function.range(
+            "0",
+            cells,
+            lanes,
+            lambda i: function.store(function.advance(self.sums, i, "1"), "1", lanes, "zeroinitializer"),
+        )
 
-        def cell(operand: int, pointer: Pointer, row: int, vector: int) -> Pointer:
-            pointer = function.advance(pointer, row, self.strides[operand][self.down])
-            return function.advance(pointer, vector * self.lanes, self.strides[operand][self.across])
+    def _heights(self, rows: str, height: int, known: int | None) -> list[tuple[int, str]]:
+        """The heights of a group's tiles, each with the row at which those end. Single rows would leave units idle."""
+        function, body = self.function, self.body
+        if known is not None and (known < height or known % height == 0):
+            return [(min(known, height), rows)]
+        tall = function.round_down(rows, height)
+        if known is not None and (known % height >= _SHORT_TILE or self.tiles.slides):
+            return [(height, tall), (known % height, rows)]
+        if height % _SHORT_TILE:  # 6 + 2 rows run better as 4 + 4.
+            rest = body.value(f"sub i64 {rows}, {tall}")
+            is_awkward = body.value(f"icmp eq i64 {body.value(f'lshr i64 {rest}, 1')}, 1")
+            fewer = body.call("i64", "llvm.usub.sat.i64", ("i64", tall), ("i64", str(height)))
+            tall = body.value(f"select i1 {is_awkward}, i64 {fewer}, i64 {tall}")
+        single = body.value(f"urem i64 {body.value(f'sub i64 {rows}, {tall}')}, {_SHORT_TILE}")
+        return [(height, tall), (_SHORT_TILE, body.value(f"sub i64 {rows}, {single}")), (1, rows)]
 
-        def add_products(depth: int, at: Sequence[Pointer], totals: Sequence[str]) -> list[str]:
-            if depth < len(self.summed):
-                loop = self.summed[depth]
-                fetch = self.prefetcher.start_run() if self.prefetcher and loop == self.summed[-1] else None
+    def _run(
+        self, depth: int, pointers: Pointers, first: str, heights: Sequence[tuple[int, str]], masks: Masks
+    ) -> None:
+        """The summed loops down to the one that is cut, and inside them the group's tiles."""
+        function, body, tiles = self.function, self.body, self.tiles
 
-                def iteration(index: str, so_far: Sequence[str]) -> list[str]:
-                    if fetch:
-                        fetch(index)
-                    return add_products(depth + 1, self._moved(at, loop, index), so_far)
+        def group(at: Pointers, trips: str | None) -> None:
+            start = "0"
+            for height, stop in heights:
 
-                return self._sum(loop, kind, totals, iteration)
-            loaded: dict[tuple[int, int, int], str] = {}
+                def tile(row: str, height: int = height) -> None:
+                    totals = tiles.sums(
+                        at, body.value(f"add i64 {first}, {row}"), height, masks, max(0, self.cut), trips
+                    )
+                    base = function.advance(self.sums, row, str(len(masks) * tiles.lanes))
+                    for cell, total in enumerate(totals):
+                        place = function.advance(base, cell * tiles.lanes, "1")
+                        if self.cut >= 0:
+                            total = body.value(f"fadd {tiles.kind} {function.load(place, '1', tiles.lanes)}, {total}")
+                        function.store(place, "1", tiles.lanes, total)
 
-            def factor(operand: int, row: int, vector: int) -> tuple[str, str]:
-                down, across = (self.strides[operand][loop] for loop in (self.down, self.across))
-                key = (operand, row * (down != "0"), vector * (across != "0"))
-                if key not in loaded:
-                    loaded[key] = function.load(cell(operand, at[operand], *key[1:]), across, self.lanes, masks[vector])
-                return kind, loaded[key]
+                function.range(start, stop, height, tile)
+                start = stop
 
-            return [
-                function.body.call(kind, fma, factor(0, *place), factor(1, *place), (kind, total))
-                for place, total in zip(cells, totals)
-            ]
+        if self.cut < 0:
+            return group(pointers, None)
+        loop, size = tiles.summed[depth], tiles.sizes[tiles.summed[depth]]
 
-        for (row, vector), total in zip(cells, add_products(0, pointers[:2], ["zeroinitializer"] * len(cells))):
-            out = cell(2, pointers[2], row, vector)
-            if self.accumulate:
-                total = function.body.value(
-                    f"fadd {kind} {function.load(out, '1', self.lanes, masks[vector])}, {total}"
-                )
-            function.store(out, "1", self.lanes, total, masks[vector])
+        def run(index: str) -> None:
+            at = tiles.moved(pointers, loop, index)
+            if depth < self.cut:
+                return self._run(depth + 1, at, first, heights, masks)
+            terms = self.run_length * sizes.product(self.stage.loops[inner] for inner in tiles.summed[depth + 1 :])
+            tiles.fetch_weight(at[1], terms, body.value(f"udiv i64 {heights[-1][1]}, {heights[0][0]}"))
+            return group(at, function.least(body.value(f"sub i64 {size}, {index}"), str(self.run_length)))
 
-    def _sum(
-        self, loop: int, kind: str, totals: Sequence[str], add: Callable[[str, list[str]], Sequence[str]]
-    ) -> list[str]:
-        """Emits a summed loop, each iteration of which adds to `totals`."""
-        function, body, size = self.function, self.function.body, self.sizes[loop]
-        carried, (cut, length) = [(kind, total) for total in totals], self._runs()
-        if loop != cut:
-            return function.loop("0", size, 1, carried, add)
+        return function.range("0", size, self.run_length if depth == self.cut else 1, run)
 
-        def run(start: str, so_far: list[str]) -> list[str]:
-            stop = body.call("i64", "llvm.smin.i64", ("i64", body.value(f"add i64 {start}, {length}")), ("i64", size))
-            parts = function.loop(start, stop, 1, [(kind, "zeroinitializer")] * len(so_far), add)
-            return [body.value(f"fadd {kind} {total}, {part}") for total, part in zip(so_far, parts)]
+    def _finish(self, pointers: Pointers, first: str, rows: str, masks: Masks) -> None:
+        function, body, tiles, stage = self.function, self.body, self.tiles, self.stage
+        out = len(stage.reads)
+        # All vectors of a row go through the formula together, so that its dependent steps overlap.
+        lanes = tiles.lanes << (len(masks) - 1).bit_length()
+        width = len(masks) * tiles.lanes
+        mask = masks[0]
+        if len(masks) > 1 and (masks[-1] or lanes > width):
+            mask = function.first_lanes(
+                sizes.estimate(stage.loops[tiles.across]) % (tiles.vectors * tiles.lanes), lanes
+            )
 
-        return function.loop("0", size, length, carried, run)
+        def load(at: Pointers, i: int) -> str:
+            return function.load(at[i], tiles.strides[i][tiles.across], lanes, mask)
 
-    def _moved(self, pointers: Sequence[Pointer], loop: int, index: str) -> list[Pointer]:
-        return [self.function.advance(p, index, strides[loop]) for p, strides in zip(pointers, self.strides)]
+        shared = {
+            i: load(pointers, i) for i in range(2, out) if not any(stage.reads[i].varies(loop) for loop in tiles.down)
+        }
+
+        def finish(row: str) -> None:
+            (at,) = tiles.rows_at(pointers, body.value(f"add i64 {first}, {row}"), 1, range(2, len(pointers)))
+
+            def write() -> None:
+                value = function.load(function.advance(self.sums, row, str(width)), "1", lanes, mask)
+                if self.accumulate:
+                    value = body.value(f"fadd {llvm.vector_type(tiles.dtype, lanes)} {load(at, out)}, {value}")
+                if self.epilogue:
+                    inputs = [value, "", *(shared.get(i) or load(at, i) for i in range(2, out))]
+                    (value,) = emit.emit(body, self.epilogue, inputs, lanes, function.target)
+                function.store(at[out], "1", lanes, value, mask)
+
+            if function.bounds[out]:
+                function.when(function.inside(at, function.bounds[out]), write)
+            else:
+                write()
+
+        function.loop("0", rows, 1, (), lambda row, _: finish(row) or ())  # type: ignore[func-returns-value]

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Callable, NamedTuple, Sequence
 
 from tf_ipu_ops.compiler import llvm
-from tf_ipu_ops.compiler.target import Target
+from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.ir import dtypes, sizes
-from tf_ipu_ops.ir.kernel import POSITIONS, Buffer, Stage
+from tf_ipu_ops.ir.kernel import POSITIONS, Access, Buffer, Stage
 from tf_ipu_ops.ir.sizes import Dim
 
-ROWS = sizes.symbol(-1)
-"""The number of rows in the block."""
+ROWS, COLUMNS = sizes.symbol("rows"), sizes.symbol("columns")
+"""How many the block has, and its panel."""
 
 Typed = Sequence["tuple[str, str]"]
 
@@ -20,6 +21,19 @@ Typed = Sequence["tuple[str, str]"]
 def itemsize(buffer: Buffer) -> int:
     """The distance between the addresses of neighbours. The address of a position is its value."""
     return 1 if buffer is POSITIONS else dtypes.ITEMSIZE[buffer.dtype]
+
+
+def operands_of(stage: Stage) -> tuple[list[Access], list[list[tuple[int, Dim]]]]:
+    """Its accesses and then the positions that their bounds test; and for each access, those with their limits."""
+    positions: dict[Access, int] = {}
+    bounds = [
+        [
+            (positions.setdefault(Access(POSITIONS, offset, strides), len(stage.accesses) + len(positions)), limit)
+            for offset, strides, limit in access.bounds
+        ]
+        for access in stage.accesses
+    ]
+    return [*stage.accesses, *positions], bounds
 
 
 class Pointer(NamedTuple):
@@ -30,19 +44,22 @@ class Pointer(NamedTuple):
 class Function:
     """Sizes are parameters unless the code gains from knowing them, so one function serves many shapes."""
 
-    def __init__(self, stage: Stage, target: Target) -> None:
+    def __init__(self, stage: Stage, machine: Machine) -> None:
         self.body = llvm.Body()
-        self.target = target
+        self.machine, self.target = machine, machine.target
         self.parameters: list[Dim] = []
         self._operands = itertools.count()
-        self.pointers = [Pointer(self.next_operand(), access.buffer) for access in stage.accesses]
+        self.operands, bounds = operands_of(stage)
+        self.pointers = [Pointer(self.next_operand(), access.buffer) for access in self.operands]
+        limits = {limit: self.number(limit) for limit in dict.fromkeys(limit for own in bounds for _, limit in own)}
+        self.bounds = [[(i, limits[limit]) for i, limit in own] for own in bounds]
 
     def next_operand(self) -> str:
         return self._argument("ptr", "%operands", next(self._operands))
 
     def finish(self) -> str:
         self.body.line("ret void")
-        return self.body.module("stage", "ptr noalias %operands, ptr noalias %parameters, i64 %rows")
+        return self.body.module("stage", "ptr noalias %operands, ptr noalias %parameters, i64 %rows, i64 %columns")
 
     def _argument(self, kind: str, array: str, index: int) -> str:
         address = self.body.value(f"getelementptr {kind}, ptr {array}, i64 {index}")
@@ -52,6 +69,8 @@ class Function:
         """`dim` as an i64. Call this outside loops. A `fixed` one is written into the code if it is known."""
         if isinstance(dim, int) and (fixed or dim == 0):
             return str(dim)
+        if dim == COLUMNS:
+            return "%columns"
         per_row = sizes.divide(dim, ROWS)
         if per_row is not None:
             return self.body.value(f"mul i64 %rows, {self.number(per_row)}")
@@ -61,6 +80,8 @@ class Function:
     def advance(self, pointer: Pointer, index: str | int, stride: str) -> Pointer:
         if stride == "0" or index in (0, "0"):
             return pointer
+        if isinstance(index, int) and not stride.startswith("%"):
+            index, stride = index * int(stride), "1"
         distance = index if stride == "1" else self.body.value(f"mul i64 {index}, {stride}")
         step = f"getelementptr i{8 * itemsize(pointer.buffer)}, ptr {pointer.address}, i64 {distance}"
         return Pointer(self.body.value(step), pointer.buffer)
@@ -113,6 +134,30 @@ class Function:
 
     def round_down(self, number: str, multiple: int) -> str:
         return self.body.value(f"sub i64 {number}, {self.body.value(f'urem i64 {number}, {multiple}')}")
+
+    def least(self, a: str, b: str) -> str:
+        return self.body.call("i64", "llvm.smin.i64", ("i64", a), ("i64", b))
+
+    def inside(self, pointers: Sequence[Pointer], bounds: Sequence[tuple[int, str]]) -> str:
+        """Whether each of the positions that `bounds` pick from `pointers` is within its limit."""
+        value = self.body.value
+        tests = [value(f"icmp ult i64 {value(f'ptrtoint ptr {pointers[i].address} to i64')}, {n}") for i, n in bounds]
+        return functools.reduce(lambda a, b: value(f"and i1 {a}, {b}"), tests)
+
+    def filled(self, pointer: Pointer, condition: str, filler: float, count: int) -> Pointer:
+        """`pointer` if `condition` holds, and otherwise the address of `count` times `filler`."""
+        dtype = pointer.buffer.dtype
+        kind, literal = _stored_type(dtype), llvm.scalar_constant(filler, "uint8" if dtype == "bool" else dtype)
+        name, is_zero = f"@filler.{kind}.{count}.{literal}", repr(filler) == "0"
+        items = "zeroinitializer" if is_zero else f"[{', '.join([f'{kind} {literal}'] * count)}]"
+        self.body.declare(f"{name}{'z' * is_zero} = private constant [{count} x {kind}] {items}, align 64")
+        chosen = f"select i1 {condition}, ptr {pointer.address}, ptr {name}{'z' * is_zero}, !unpredictable !{{}}"
+        return Pointer(self.body.value(chosen), pointer.buffer)
+
+    def prefetch(self, address: str) -> None:
+        """Into the second-level cache."""
+        self.body.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.body.line(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)")
 
     def splat(self, value: str, kind: str, lanes: int) -> str:
         first = self.body.value(f"insertelement <{lanes} x {kind}> poison, {kind} {value}, i32 0")

@@ -6,7 +6,8 @@ import functools
 from typing import Callable, NamedTuple, Sequence
 
 from tf_ipu_ops.compiler import emit, llvm
-from tf_ipu_ops.compiler.codegen.function import Function, Pointer
+from tf_ipu_ops.compiler.codegen.function import Function, Pointer, operands_of
+from tf_ipu_ops.compiler.costs import Costs
 from tf_ipu_ops.compiler.target import Target
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.formula import Expr, apply, const, placeholder
@@ -16,7 +17,6 @@ from tf_ipu_ops.ir.sizes import Dim
 _NARROW_ROW_BYTES = 512
 _SHORT_LOOP = 8
 _LONG_FORMULA = 32
-_UNCACHED_BYTES = 24 << 20
 
 
 class _Lanes(NamedTuple):
@@ -29,7 +29,7 @@ class _Lanes(NamedTuple):
 
 def generate(function: Function, stage: Map, partial: Sequence[bool], streamed_bytes: Dim) -> None:
     nest = _Nest(function, stage, partial, function.pointers)
-    if streamed_bytes and len(stage.loops) == 1 and function.target.is_x86:
+    if streamed_bytes and len(stage.loops) == 1 and not any(function.bounds) and function.target.is_x86:
         nest.bypassing = _should_bypass_cache(function, stage, streamed_bytes)
     nest.generate()
     if nest.bypassing:  # Such stores are not ordered with the others that tell threads a block is done.
@@ -45,7 +45,7 @@ def _should_bypass_cache(function: Function, stage: Map, streamed_bytes: Dim) ->
     if any(write.strides != (1,) or dtypes.ITEMSIZE[write.buffer.dtype] < 4 for write in stage.writes):
         return None
     body, reads = function.body, function.pointers[: len(stage.reads)]
-    tests = [f"icmp sge i64 {function.number(streamed_bytes)}, {_UNCACHED_BYTES}"]
+    tests = [f"icmp sge i64 {function.number(streamed_bytes)}, {Costs(function.machine).uncached_bytes}"]
     for write in function.pointers[len(stage.reads) :]:
         address = body.value(f"ptrtoint ptr {write.address} to i64")
         tests.append(f"icmp eq i64 {body.value(f'and i64 {address}, 63')}, 0")
@@ -64,8 +64,9 @@ def _vector_loop(stage: Map, native: int) -> int:
         gathers = sum(
             a.strides[loop] not in (0, n) and a.buffer is not POSITIONS for a, n in zip(stage.accesses, dense)
         )
+        masks = sum(bound.strides[loop] != 0 for access in stage.accesses for bound in access.bounds)
         folds = sum(write.strides[loop] == 0 for write in stage.writes) * native / sizes.estimate(size)
-        return waste * (stage.cost + 2 * len(stage.accesses) + 3 * native * gathers) + 8 * folds
+        return waste * (stage.cost + 2 * len(stage.accesses) + 3 * native * gathers + 4 * masks) + 8 * folds
 
     return min(reversed(range(len(stage.loops))), key=cost)
 
@@ -74,8 +75,8 @@ def _lanes(stage: Map, size: Dim, native: int) -> int:
     """A formula is a chain of dependent steps, so the longer it is, the more vectors must be in flight at once."""
     if isinstance(size, int) and size <= native:
         return 1 << (size - 1).bit_length()
-    interleaved = any(len(store.values) > 1 for store in stage.stores)
-    lanes = native * (1 if interleaved else 4 if stage.cost >= _LONG_FORMULA else 2)
+    is_broad = any(len(store.values) > 1 for store in stage.stores) or (len(stage.stores) > 3 and stage.reads[0].bounds)
+    lanes = native * (1 if is_broad else 4 if stage.cost >= _LONG_FORMULA else 2)
     while isinstance(size, int) and lanes > native and -size % lanes >= native:
         lanes //= 2
     return lanes
@@ -89,7 +90,9 @@ def _combination(primitive: str, dtype: str, target: Target) -> list[Expr]:
 class _Nest:
     def __init__(self, function: Function, stage: Map, partial: Sequence[bool], pointers: Sequence[Pointer]) -> None:
         if not stage.loops:
-            stage = stage.with_loops((1,), lambda access: (1,))
+            stage = stage.with_loops((1,), lambda strides: (1,))
+        operands, bounds = operands_of(stage)
+        self.bounds = function.bounds if any(bounds) else [[] for _ in bounds]
         self.function, self.stage, self.pointers = function, stage, pointers
         self.values = emit.expand(stage.values, function.target)
         plain = [w for w, primitive in zip(stage.writes, stage.reductions) if primitive is None]
@@ -103,11 +106,11 @@ class _Nest:
         ]
         self.strides = [
             [function.number(stride, fixed=i == self.vector) for i, stride in enumerate(access.strides)]
-            for access in stage.accesses
+            for access in operands
         ]
         # From this depth inwards, an access stays at one address: it is loaded, or accumulated, outside those loops.
         self.depths = [
-            max((depth + 1 for depth, loop in enumerate(self.order) if access.strides[loop] != 0), default=0)
+            max((depth + 1 for depth, loop in enumerate(self.order) if access.varies(loop)), default=0)
             for access in stage.accesses
         ]
         self.first_write = len(stage.reads)
@@ -197,9 +200,36 @@ class _Nest:
 
     def _load(self, reads: Sequence[int], pointers: Sequence[Pointer], lanes: _Lanes) -> list[str]:
         def load(mask: str | None) -> list[str]:
-            return [self.function.load(pointers[i], self.strides[i][self.vector], self.lanes, mask) for i in reads]
+            return [self._read(i, pointers, mask) for i in reads]
 
         return self._masking(lanes, [self._type(i) for i in reads], load) if reads else []
+
+    def _read(self, i: int, pointers: Sequence[Pointer], mask: str | None) -> str:
+        function, stride, access = self.function, self.strides[i][self.vector], self.stage.reads[i]
+        if not self.bounds[i]:
+            return function.load(pointers[i], stride, self.lanes, mask)
+        is_uniform = all(self.strides[position][self.vector] == "0" for position, _ in self.bounds[i])
+        if is_uniform and stride in ("0", "1") and access.buffer is not POSITIONS:
+            pointer = function.filled(pointers[i], function.inside(pointers, self.bounds[i]), access.filler, self.lanes)
+            return function.load(pointer, stride, self.lanes, mask)
+        inside = self._inside(i, pointers, mask)
+        if stride == "0" and access.buffer is not POSITIONS:  # One element, which may be read only if a lane wants it.
+            wanted = function.body.value(f"bitcast <{self.lanes} x i1> {inside} to i{self.lanes}")
+            pointer = function.filled(pointers[i], function.body.value(f"icmp ne i{self.lanes} {wanted}, 0"), 0, 1)
+            value = function.load(pointer, stride, self.lanes)
+        else:
+            value = function.load(pointers[i], stride, self.lanes, inside)
+        kind, filler = self._type(i), llvm.splat_constant(access.filler, access.buffer.dtype, self.lanes)
+        return function.body.value(f"select <{self.lanes} x i1> {inside}, {kind} {value}, {kind} {filler}")
+
+    def _inside(self, i: int, pointers: Sequence[Pointer], mask: str | None) -> str | None:
+        """The lanes of `mask` that are within the bounds of access `i`."""
+        function, lanes = self.function, self.lanes
+        for position, limit in self.bounds[i]:
+            positions = function.load(pointers[position], self.strides[position][self.vector], lanes)
+            test = function.body.value(f"icmp ult <{lanes} x i64> {positions}, {function.splat(limit, 'i64', lanes)}")
+            mask = function.body.value(f"and <{lanes} x i1> {mask}, {test}") if mask else test
+        return mask
 
     def _evaluate(
         self, pointers: Sequence[Pointer], loaded: dict[int, str], sums: dict[int, str], lanes: _Lanes
@@ -211,8 +241,13 @@ class _Nest:
 
         def write(mask: str | None) -> list[str]:
             for i, vectors in values.items():
-                if i not in sums:
-                    self._write(i, pointers[i], vectors, mask)
+                if i in sums:
+                    continue
+                if self.bounds[i] and all(self.strides[position][self.vector] == "0" for position, _ in self.bounds[i]):
+                    store = functools.partial(self._write, i, pointers[i], vectors, mask)
+                    function.when(function.inside(pointers, self.bounds[i]), store)
+                else:
+                    self._write(i, pointers[i], vectors, self._inside(i, pointers, mask))
             return []
 
         def write_around_cache() -> list[str]:

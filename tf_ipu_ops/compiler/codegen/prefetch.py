@@ -1,47 +1,61 @@
-"""Spreads the prefetching of a contraction's streams evenly over its innermost loop."""
+"""Spreads over a contraction's innermost loop the prefetching of its streams, and of its own weight."""
 
 from __future__ import annotations
 
 from typing import Callable, Sequence
 
-from tf_ipu_ops.compiler.codegen.function import ROWS, Function, itemsize
+from tf_ipu_ops.compiler.codegen.function import ROWS, Function, Pointer, itemsize
+from tf_ipu_ops.compiler.machine import LINE
 from tf_ipu_ops.compiler.schedule.streams import Stream
-
-_LINE = 64
+from tf_ipu_ops.ir import sizes
+from tf_ipu_ops.ir.kernel import Contraction
 
 
 class Prefetcher:
-    """`runs` estimates how often the innermost loop starts in one call, and `trips` is its length."""
+    """Each cursor moves on by its step in every iteration of the innermost loop."""
 
-    def __init__(self, function: Function, streams: Sequence[Stream], runs: str, trips: str) -> None:
-        self.body = body = function.body
-        self.started = body.value("alloca i64")
-        body.line(f"store i64 0, ptr {self.started}")
-        self.streams = []
+    def __init__(self, function: Function, streams: Sequence[Stream], stage: Contraction) -> None:
+        self.function = function
+        body = self.body = function.body
+        self.cursors: list[tuple[str, str]] = []
+        self.weight = (body.value("alloca ptr"), body.value("alloca i64"))
+        if not streams:
+            return
+        tile = function.machine.lanes(stage.reads[0].buffer.dtype) * function.target.vector_registers * 3 // 4
+        iterations = body.value(f"udiv i64 {function.number(sizes.product(stage.loops))}, {tile}")
+        iterations = body.value(f"add i64 {iterations}, 1")
         for stream in streams:
-            size = itemsize(stream.start.buffer)
-            base, length = function.next_operand(), function.number(ROWS * stream.start.strides[-1] * size)
+            base = function.next_operand()
+            length = function.number(ROWS * stream.start.strides[-1] * itemsize(stream.start.buffer))
             if stream.in_next_block:
                 base = body.value(f"getelementptr i8, ptr {base}, i64 {length}")
-            share = body.value(f"udiv i64 {length}, {runs}")
-            step = function.number(stream.pitch * size) if stream.pitch else body.value(f"udiv i64 {share}, {trips}")
-            last = body.value(f"sub i64 {length}, {_LINE if stream.pitch else share}")
-            self.streams.append((base, str(_LINE // 2) if stream.pitch else share, last, step))
+            self.cursors.append((body.value("alloca ptr"), body.value("alloca i64")))
+            self._set(self.cursors[-1], base, length, iterations)
 
-    def start_run(self) -> Callable[[str], None]:
+    def _set(self, cursor: tuple[str, str], start: str, length: str, iterations: str) -> None:
+        step = self.function.least(self.body.value(f"udiv i64 {length}, {iterations}"), str(LINE))
+        self.body.line(f"store ptr {start}, ptr {cursor[0]}")
+        self.body.line(f"store i64 {step}, ptr {cursor[1]}")
+
+    def follow(self, start: Pointer, row_bytes: int, tiles: str) -> None:
+        """From now on, `tiles` iterations fetch `row_bytes` of the weight."""
+        tiles = self.body.call("i64", "llvm.smax.i64", ("i64", tiles), ("i64", "1"))
+        self._set(self.weight, start.address, str(row_bytes), tiles)
+        if self.weight not in self.cursors:
+            self.cursors.append(self.weight)
+
+    def start_run(self, trips: str) -> Callable[[str], None]:
         """Call before the innermost loop. Returns what to call inside it, with its index."""
-        body = self.body
-        count = body.value(f"load i64, ptr {self.started}")
-        body.line(f"store i64 {body.value(f'add i64 {count}, 1')}, ptr {self.started}")
-        starts = []
-        for base, share, last, step in self.streams:
-            offset = body.call("i64", "llvm.smin.i64", ("i64", body.value(f"mul i64 {count}, {share}")), ("i64", last))
-            starts.append((body.value(f"getelementptr i8, ptr {base}, i64 {offset}"), step))
+        body, starts = self.body, []
+        for place, step_place in self.cursors:
+            start, step = body.value(f"load ptr, ptr {place}"), body.value(f"load i64, ptr {step_place}")
+            end = body.value(f"getelementptr i8, ptr {start}, i64 {body.value(f'mul i64 {trips}, {step}')}")
+            body.line(f"store ptr {end}, ptr {place}")
+            starts.append((start, step))
 
         def fetch(index: str) -> None:
-            body.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
             for start, step in starts:
                 address = body.value(f"getelementptr i8, ptr {start}, i64 {body.value(f'mul i64 {index}, {step}')}")
-                body.line(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)")  # Into the second level.
+                self.function.prefetch(address)
 
         return fetch

@@ -21,6 +21,7 @@ def applies(stage: Map, target: Target) -> bool:
     read, write = stage.accesses
     if (
         read.buffer is POSITIONS
+        or any(access.bounds for access in stage.accesses)
         or dtypes.ITEMSIZE[read.buffer.dtype] < 4
         or not all(1 in a.strides for a in (read, write))
     ):
@@ -44,7 +45,7 @@ def generate(function: Function, stage: Map) -> None:
             if left is None:
                 return number
             last = body.value(f"sub i64 {left[loop]}, 1")
-            return body.call("i64", "llvm.smin.i64", ("i64", str(number)), ("i64", last))
+            return function.least(str(number), last)
 
         load_mask, store_mask = (function.first_lanes(left[i], side) if left else None for i in (along, down))
         vectors = [
@@ -63,7 +64,7 @@ def generate(function: Function, stage: Map) -> None:
 
     def level(depth: int, pointers: Sequence[Pointer], left: dict[int, str]) -> None:
         if depth == len(order):
-            fewest = body.call("i64", "llvm.smin.i64", ("i64", left[along]), ("i64", left[down]))
+            fewest = function.least(left[along], left[down])
             source, target = pointers
             whole = body.value(f"icmp sge i64 {fewest}, {side}")
             function.choose(whole, (), lambda: turn(source, target, None), lambda: turn(source, target, left))

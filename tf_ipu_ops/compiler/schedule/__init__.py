@@ -1,19 +1,82 @@
 """Decides how a kernel's stages share threads, caches and registers.
 
-A schedule is a list of phases. The stages of a phase agree on a grid of rows, and each block of rows
-passes through all of them while it is in cache. Threads meet only between phases.
+A schedule is a list of waves of phases. The stages of a phase agree on a grid of rows, and each block of rows passes
+through all of them while it is in cache. Threads meet only between waves.
 """
 
 from __future__ import annotations
 
-from tf_ipu_ops.compiler.schedule import blocks, loop_fusion, phases, recompute, shared_sums
-from tf_ipu_ops.ir.kernel import Kernel, live_stages
+from typing import NamedTuple
+
+from tf_ipu_ops.compiler.costs import CHUNK_CYCLES, Costs
+from tf_ipu_ops.compiler.schedule import (
+    blocks,
+    epilogues,
+    loop_fusion,
+    packing,
+    phases,
+    preparation,
+    recompute,
+    shared_sums,
+    sums,
+    waves,
+)
+from tf_ipu_ops.compiler.schedule.blocks import BlockedPhase
+from tf_ipu_ops.compiler.schedule.memory import Memory
+from tf_ipu_ops.ir import sizes
+from tf_ipu_ops.ir.kernel import Buffer, Contraction, Kernel, live_stages
+from tf_ipu_ops.ir.sizes import Dim
 
 
-def schedule(kernel: Kernel, threads: int) -> list[blocks.BlockedPhase]:
+class Schedule(NamedTuple):
+    waves: list[list[BlockedPhase]]
+    memory: Memory
+    prepared: dict[Buffer, Kernel]
+    """The buffers that are kept from call to call, and the kernel that makes each from steady arguments."""
+
+    @property
+    def phases(self) -> list[BlockedPhase]:
+        return [phase for wave in self.waves for phase in wave]
+
+    @property
+    def conditions(self) -> list[Dim]:
+        """One of these is negative for the sizes that it suits badly."""
+        found = dict.fromkeys(condition for phase in self.phases for condition in phase.conditions)
+        return [condition for condition in found if not isinstance(condition, int) and not sizes.at_least(condition, 0)]
+
+
+def schedule(kernel: Kernel, costs: Costs) -> Schedule:
+    found = _schedule(kernel, costs, set())
+    crowded = [
+        phase
+        for phase in found.phases
+        if phase.most_slabs is not None
+        and sizes.estimate(phase.most_slabs) < costs.threads * 0.8
+        and costs.many(phase.cycles) > 4 * CHUNK_CYCLES * sizes.estimate(phase.most_slabs)
+    ]
+    # Where the partial results of all threads would take too much memory, the threads share out the results instead.
+    origins = {
+        step.stage.origin
+        for phase in crowded
+        for step in phase.steps
+        if isinstance(step.stage, Contraction) and step.partial[0]
+    }
+    whole = {s.writes[0].buffer for s in kernel.stages if isinstance(s, Contraction) and s.origin in origins}
+    return _schedule(kernel, costs, whole) if whole else found
+
+
+def _schedule(kernel: Kernel, costs: Costs, whole: set[Buffer]) -> Schedule:
+    given = {tensor.buffer for tensor in (*kernel.inputs, *kernel.variables)}
     stages = live_stages(kernel.stages, kernel.results)
-    found = phases.form_phases(stages, threads, trains=bool(kernel.assigned))
-    found = recompute.recompute_cheap_values(found, stages, kernel)
-    found = shared_sums.share_accumulators(phases.in_order(found, kernel), kernel)
-    found = loop_fusion.fuse_loops(found, kernel)
-    return blocks.cut_into_blocks(found, kernel)
+    steady = preparation.steady_buffers(stages, kernel)
+    stages = [part for stage in stages for part in sums.arrange(stage, costs, steady, whole)]
+    stages = epilogues.fuse_epilogues(stages, kernel.results | whole)
+    stages = packing.pack_operands(stages, costs, steady, given)
+    stages, prepared = preparation.set_aside(stages, kernel, preparation.steady_buffers(stages, kernel, most_growth=2))
+    stages, waits = sums.in_turns(stages, whole)
+    found = phases.form_phases(stages, costs, waits)
+    found = phases.in_order(recompute.recompute_cheap_values(found, stages, kernel, costs), kernel, waits)
+    shared_sums.share_accumulators(found, kernel)
+    loop_fusion.fuse_loops(found, kernel)
+    together = waves.form_waves(blocks.cut_into_blocks(found, kernel, costs), costs)
+    return Schedule(together, Memory(kernel, together), prepared)

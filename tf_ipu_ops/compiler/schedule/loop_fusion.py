@@ -5,14 +5,12 @@ from __future__ import annotations
 import collections
 from typing import Iterator, NamedTuple, Sequence
 
+from tf_ipu_ops.compiler.costs import LONGEST_FORMULA
 from tf_ipu_ops.compiler.schedule import rows
 from tf_ipu_ops.compiler.schedule.phases import Phase, fellow_readers, in_dependency_order, shared_rows
 from tf_ipu_ops.ir import convex, sizes
 from tf_ipu_ops.ir.formula import Expr, placeholder, substitute
 from tf_ipu_ops.ir.kernel import Access, Buffer, Kernel, Map, Stage, Store, writers
-
-_MOST_COST = 400
-"""Past this, a longer formula saves nothing, spills registers, and compiles more than linearly."""
 
 
 class _Nest(NamedTuple):
@@ -20,18 +18,18 @@ class _Nest(NamedTuple):
     cost: float
 
 
-def fuse_loops(phases: Sequence[Phase], kernel: Kernel) -> list[Phase]:
+def fuse_loops(phases: Sequence[Phase], kernel: Kernel) -> None:
     readers: dict[Buffer, set[Stage | None]] = collections.defaultdict(set, {b: {None} for b in kernel.results})
     for phase in phases:
         for stage in phase.stages:
             for read in stage.reads:
                 readers[read.buffer].add(stage)
-    return [_fuse_phase(phase, readers) for phase in phases]
+    for phase in phases:
+        if len(phase.stages) > 1:
+            phase.stages = _fused(phase, readers)
 
 
-def _fuse_phase(phase: Phase, readers: dict[Buffer, set[Stage | None]]) -> Phase:
-    if len(phase.stages) == 1:
-        return phase
+def _fused(phase: Phase, readers: dict[Buffer, set[Stage | None]]) -> list[Stage]:
     stages = [rows.split(stage, phase.factors) for stage in phase.stages]
     original = dict(zip(stages, phase.stages))
     written = writers(stages)
@@ -42,7 +40,7 @@ def _fuse_phase(phase: Phase, readers: dict[Buffer, set[Stage | None]]) -> Phase
                 yield writer, _passes_in_registers(writer, write, stage, read)
 
     def join(a: _Nest, b: _Nest, in_registers: Sequence[bool]) -> _Nest | None:
-        if not all(in_registers) or a.cost + b.cost > _MOST_COST:
+        if not all(in_registers) or a.cost + b.cost > LONGEST_FORMULA:
             return None
         loops = rows.common(a.loops, b.loops)
         return _Nest(loops, a.cost + b.cost) if sizes.product(loops) == sizes.product(a.loops) else None
@@ -55,7 +53,7 @@ def _fuse_phase(phase: Phase, readers: dict[Buffer, set[Stage | None]]) -> Phase
         inside = {original[stage] for stage in members}
         kept = {write.buffer for stage in members for write in stage.writes if readers[write.buffer] - inside}
         fused.append(_merged(members, nest.loops, kept) if len(members) > 1 else members[0])
-    return Phase(in_dependency_order(fused), phase.factors)
+    return in_dependency_order(fused)
 
 
 def _passes_in_registers(writer: Stage, write: Access, reader: Stage, read: Access) -> bool:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from typing import Iterator, NamedTuple, Sequence
+from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
+from tf_ipu_ops.compiler.costs import CHUNK_CYCLES, Costs
 from tf_ipu_ops.compiler.schedule import rows
 from tf_ipu_ops.ir import convex, sizes
-from tf_ipu_ops.ir.kernel import Access, Buffer, Kernel, Map, Stage, writers
-
-_ROW_BYTES = 1 << 19
-"""No phase is made so coarse that one row of one tensor overflows the second-level cache."""
+from tf_ipu_ops.ir.kernel import Access, Buffer, Contraction, Kernel, Map, Stage, writers
+from tf_ipu_ops.ir.sizes import Dim
 
 
 @dataclasses.dataclass(eq=False)
@@ -19,12 +18,15 @@ class Phase:
     stages: list[Stage]
     factors: rows.Factors
     """The finest rows on which its stages agree."""
+    after: set[Phase] = dataclasses.field(default_factory=set)
+    """The phases that it waits for, if they come before it."""
 
 
 class _Rows(NamedTuple):
     factors: rows.Factors
-    widest: int
+    widest: Dim
     """The bytes of the largest tensor that is cut into these rows."""
+    cycles: Dim
     depth: int
 
 
@@ -38,32 +40,41 @@ def fellow_readers(stages: Sequence[Stage]) -> Iterator[tuple[Stage, Access, Sta
     last: dict[Buffer, tuple[Stage, Access]] = {}
     for stage in stages:
         for read in stage.reads if isinstance(stage, Map) and stage.loops else ():
-            if read.buffer.size == sizes.product(stage.loops) and 0 not in read.strides:
+            if read.buffer.size == sizes.product(stage.loops) and 0 not in read.strides and not read.bounds:
                 if read.buffer in last:
                     yield (*last[read.buffer], stage, read)
                 last[read.buffer] = stage, read
 
 
-def widest_bytes(stage: Stage) -> int:
-    cut = [a.buffer.bytes for a in stage.accesses if stage.loops and a.strides[0] != 0]
-    return max(map(sizes.estimate, cut), default=0)
+def widest_bytes(stages: Iterable[Stage], costs: Costs) -> Dim:
+    """Of the tensors that are cut into rows."""
+    cut = (a.buffer.bytes for stage in stages for a in stage.accesses if stage.loops and a.strides[0] != 0)
+    return max(cut, key=costs.many, default=0)
 
 
-def form_phases(stages: Sequence[Stage], threads: int, trains: bool) -> list[Phase]:
-    """Joins stages wherever the rows that they share are small enough for the cache and enough for the threads."""
+def stands_alone(stage: Stage) -> bool:
+    return isinstance(stage, Contraction) and stage.alone
+
+
+def form_phases(stages: Sequence[Stage], costs: Costs, waits: Mapping[Stage, Sequence[Stage]]) -> list[Phase]:
+    """Joins stages wherever the rows that they share are small enough for the cache and enough for the threads.
+
+    A stage is kept out of the phases before those that it `waits` for.
+    """
     written = writers(stages)
     depths: dict[Stage, int] = {}
-    unknown = sizes.TYPICAL if trains else 1  # Inference often runs on a single example.
 
     def edges(stage: Stage) -> Iterator[tuple[Stage, rows.Factors]]:
-        for read in sorted(stage.reads, key=lambda a: -sizes.estimate(a.buffer.bytes)):
+        yield from ((earlier, ()) for earlier in waits.get(stage, ()))
+        for read in sorted(stage.reads, key=lambda a: -costs.many(a.buffer.bytes)):
             for writer, write in written.get(read.buffer, ()):
-                yield writer, shared_rows(writer, write, stage, read)
+                is_apart = stands_alone(writer) or stands_alone(stage)
+                yield writer, () if is_apart else shared_rows(writer, write, stage, read)
 
     def start(stage: Stage) -> _Rows:
         sources = [writer for read in stage.reads for writer, _ in written.get(read.buffer, ())]
         depths[stage] = max((depths[writer] + bool(writer.loops) for writer in sources), default=0)
-        return _Rows(stage.loops[: stage.divisible], widest_bytes(stage), depths[stage])
+        return _Rows(stage.loops[: stage.divisible], widest_bytes([stage], costs), costs.cycles([stage]), depths[stage])
 
     def join(a: _Rows, b: _Rows, limits: Sequence[rows.Factors]) -> _Rows | None:
         if not a.factors and not b.factors:
@@ -72,15 +83,16 @@ def form_phases(stages: Sequence[Stage], threads: int, trains: bool) -> list[Pha
         factors = a.factors
         for limit in {b.factors, *limits}:
             factors = rows.common(factors, limit)
-        count, widest = sizes.product(factors), max(a.widest, b.widest)
         if not factors:
             return None
+        count, widest = sizes.product(factors), max(a.widest, b.widest, key=costs.many)
         if not count == sizes.product(a.factors) == sizes.product(b.factors):
-            row_bytes, fewest = widest // sizes.estimate(count), sizes.estimate(count, unknown)
-            balanced = fewest % threads == 0 or fewest >= 4 * threads or row_bytes <= _ROW_BYTES // 32
-            if row_bytes > _ROW_BYTES or not balanced:
+            row_bytes, row_cycles = (costs.many(x) // costs.many(count) for x in (widest, a.cycles + b.cycles))
+            # Rows of one product share its weights, so their number is no measure of their size.
+            is_light = row_cycles <= CHUNK_CYCLES or (row_bytes <= costs.block_bytes and not isinstance(count, int))
+            if row_bytes > costs.resident_bytes or not (is_light or costs.imbalance(costs.few(count)) <= 0):  # type: ignore[operator]
                 return None
-        return _Rows(factors, widest, 0)
+        return _Rows(factors, widest, a.cycles + b.cycles, 0)
 
     position = {stage: i for i, stage in enumerate(stages)}
     siblings = ((pair[0], pair[2], shared_rows(*pair)) for pair in fellow_readers(stages))
@@ -95,8 +107,11 @@ def in_dependency_order(stages: Sequence[Stage]) -> list[Stage]:
     )
 
 
-def in_order(phases: Sequence[Phase], kernel: Kernel) -> list[Phase]:
-    """Checks come first, and a variable's readers before its update, so that memory can be overwritten."""
+def in_order(phases: Sequence[Phase], kernel: Kernel, waits: Mapping[Stage, Sequence[Stage]]) -> list[Phase]:
+    """Sets each phase's `after`, and sorts them accordingly.
+
+    Checks come first, and a variable's readers before its update, so that memory can be overwritten.
+    """
     producers, readers = collections.defaultdict(set), collections.defaultdict(set)
     for phase in phases:
         for stage in phase.stages:
@@ -113,4 +128,9 @@ def in_order(phases: Sequence[Phase], kernel: Kernel) -> list[Phase]:
     for variable, value in kernel.assigned.items():
         for phase in producers[value]:
             preferred[phase] |= (readers[variable] | checking) - {phase}
+    for stage, earlier in waits.items():
+        for phase in producers[stage.writes[0].buffer]:
+            preferred[phase] |= {p for other in earlier for p in producers[other.writes[0].buffer]} - {phase}
+    for phase in phases:
+        phase.after = parents[phase] | preferred[phase]
     return convex.topological_order(parents, preferred)

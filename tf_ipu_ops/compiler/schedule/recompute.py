@@ -5,18 +5,19 @@ from __future__ import annotations
 import dataclasses
 from typing import Sequence
 
+from tf_ipu_ops.compiler.costs import STORE_COST, Costs
 from tf_ipu_ops.compiler.schedule import rows
-from tf_ipu_ops.compiler.schedule.phases import Phase, in_dependency_order, shared_rows
+from tf_ipu_ops.compiler.schedule.phases import Phase, in_dependency_order, shared_rows, stands_alone
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import Access, Buffer, Kernel, Map, Stage, live_stages, writers
 
-_MOST_COST = 48
-"""Vector instructions that take about as long as writing a vector to memory and reading it back."""
 _SMALL_RATIO = 4
 """A source that is this many times smaller than the value costs nothing to keep."""
 
 
-def recompute_cheap_values(phases: Sequence[Phase], stages: Sequence[Stage], kernel: Kernel) -> list[Phase]:
+def recompute_cheap_values(
+    phases: Sequence[Phase], stages: Sequence[Stage], kernel: Kernel, costs: Costs
+) -> list[Phase]:
     """A value is recomputed if it follows elementwise from at most one large tensor that is stored anyway."""
     written = writers(stages)
     home = {stage: phase for phase in phases for stage in phase.stages}
@@ -62,7 +63,7 @@ def _recipe(value: Buffer, written: dict[Buffer, list[tuple[Stage, Access]]], st
         for stage, _ in written[buffer]:
             if stage not in recipe:
                 cost += stage.cost + 1
-                if not isinstance(stage, Map) or any(stage.reductions) or not stage.loops or cost > _MOST_COST:
+                if not isinstance(stage, Map) or stage.reductions != (None,) or not stage.loops or cost > STORE_COST:
                     return None
                 recipe.add(stage)
                 pending.extend(read.buffer for read in stage.reads)
@@ -73,6 +74,8 @@ def _inserted(
     recipe: Sequence[Stage], phase: Phase, made: dict[Buffer, Buffer]
 ) -> tuple[list[Stage], rows.Factors, dict[Buffer, Buffer]] | None:
     """`phase`'s stages, rows and private copies once it runs `recipe` itself; None if it would lose rows."""
+    if stands_alone(phase.stages[0]):
+        return None
     fresh = [stage for stage in recipe if stage.writes[0].buffer not in made]
     copies = {**made, **{stage.writes[0].buffer: dataclasses.replace(stage.writes[0].buffer) for stage in fresh}}
 

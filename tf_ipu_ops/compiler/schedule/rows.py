@@ -38,7 +38,7 @@ def local_factors(stage: Stage, access: Access) -> Factors:
     """The leading loops for which row i of the stage touches only the i-th equal share of the buffer."""
     share = access.buffer.size
     for count, (size, stride) in enumerate(zip(stage.loops, access.strides)):
-        if size * stride != share:
+        if size * stride != share or any(bound.strides[count] != 0 for bound in access.bounds):
             return stage.loops[:count]
         share = stride
     return stage.loops
@@ -59,5 +59,5 @@ def split(stage: _Stage, factors: Sequence[Dim]) -> _Stage:
             factor = pending.pop(0) if pending else size
             size = sizes.exactly(size, factor)
             pieces.append((factor, loop, size))
-    result = stage.with_loops([size for size, _, _ in pieces], lambda a: [a.strides[i] * n for _, i, n in pieces])
+    result = stage.with_loops([size for size, _, _ in pieces], lambda strides: [strides[i] * n for _, i, n in pieces])
     return dataclasses.replace(result, divisible=sum(loop < stage.divisible for _, loop, _ in pieces))

@@ -16,7 +16,7 @@ from tf_ipu_ops.ir.formula import const, placeholder, substitute, walk
 from tf_ipu_ops.ir.kernel import Buffer, Kernel, Map, Stage, Store, writers
 
 
-def share_accumulators(phases: Sequence[Phase], kernel: Kernel) -> list[Phase]:
+def share_accumulators(phases: Sequence[Phase], kernel: Kernel) -> None:
     """`phases` are in order. A sum that has moved into another's buffer reads as zero where it was added."""
     stages = [stage for phase in phases for stage in phase.stages]
     uses = collections.Counter([*kernel.results, *(read.buffer for stage in stages for read in stage.reads)])
@@ -26,7 +26,7 @@ def share_accumulators(phases: Sequence[Phase], kernel: Kernel) -> list[Phase]:
     moved: dict[Buffer, Buffer] = {}
     for phase in phases:
         for stage in phase.stages:
-            (write,) = stage.writes
+            write = stage.writes[0]
             if stage.reductions == ("add",) and phase.factors and write.strides[0] == 0:
                 found = {(phase, write.buffer.dtype): write.buffer}
             elif _is_plain_sum(stage):
@@ -38,12 +38,13 @@ def share_accumulators(phases: Sequence[Phase], kernel: Kernel) -> list[Phase]:
                 continue
             if uses[write.buffer] == 1 == len(written[write.buffer]):
                 terms[write.buffer] = found
-    return [Phase([_redirected(stage, moved) for stage in phase.stages], phase.factors) for phase in phases]
+    for phase in phases:
+        phase.stages = [_redirected(stage, moved) for stage in phase.stages]
 
 
 def _is_plain_sum(stage: Stage) -> bool:
     """Whether it adds up whole buffers of floats, each once, element by element."""
-    if not isinstance(stage, Map) or any(stage.reductions) or len(stage.loops) > 1:
+    if not isinstance(stage, Map) or any(stage.reductions) or len(stage.loops) > 1 or len(stage.writes) > 1:
         return False
     nodes = walk(stage.values)
     operands = [arg for node in nodes for arg in node.args]
@@ -53,11 +54,12 @@ def _is_plain_sum(stage: Stage) -> bool:
         and len(operands) == len(set(operands))
         and sum(node.op == "input" for node in nodes) == len(stage.reads)
         and all(access.buffer.size == size and access.strides in ((), (1,)) for access in stage.accesses)
+        and not any(access.bounds for access in stage.accesses)
     )
 
 
 def _redirected(stage: Stage, moved: dict[Buffer, Buffer]) -> Stage:
-    (write,) = stage.writes
+    write = stage.writes[0]
     if write.buffer in moved:
         total = write.buffer
         while total in moved:

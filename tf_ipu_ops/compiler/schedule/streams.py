@@ -10,7 +10,6 @@ from typing import NamedTuple, Sequence
 
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.kernel import POSITIONS, Access, Buffer, Contraction, Stage
-from tf_ipu_ops.ir.sizes import Dim
 
 _MOST_STREAMS = 3
 _WINDOW = 8
@@ -20,8 +19,6 @@ class Stream(NamedTuple):
     start: Access
     """Its strides are those of the grid."""
     in_next_block: bool
-    pitch: Dim
-    """0 if the rows are dense. Otherwise each row is a column of a matrix, whose own rows are this far apart."""
 
 
 def find_streams(stages: Sequence[Stage], rank: int, scratch: set[Buffer]) -> list[tuple[Stream, ...]]:
@@ -44,7 +41,7 @@ def _stream(stage: Stage, access: Access, rank: int, in_next_block: bool) -> Str
     if row * dtypes.ITEMSIZE[access.buffer.dtype] < 64:
         return None
     far = [(n, s) for n, s in zip(stage.loops[rank:], access.strides[rank:]) if sizes.estimate(s) > row]
-    start = access._replace(strides=access.strides[:rank])
+    start = Access(access.buffer, access.offset, access.strides[:rank])
     if sizes.estimate(sizes.product(n for n, _ in far)) <= _WINDOW:  # Of a sliding window, only the far edge is new.
-        return Stream(start._replace(offset=start.offset + sum((n - 1) * s for n, s in far)), in_next_block, 0)
-    return Stream(start, in_next_block, far[0][1]) if len(far) == 1 and in_next_block else None
+        return Stream(start._replace(offset=start.offset + sum((n - 1) * s for n, s in far)), in_next_block)
+    return None

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Sequence
 
-from tf_ipu_ops.compiler import plan, schedule
-from tf_ipu_ops.compiler.schedule.memory import Memory
+import tensorflow as tf
+
+from tf_ipu_ops import compiler
+from tf_ipu_ops.compiler import machine
+from tf_ipu_ops.custom_ops.cpu import plans
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.builder import Builder, broadcast_shape
 from tf_ipu_ops.ir.formula import Formula
@@ -30,5 +34,5 @@ def _compile(formula: Formula, varies: tuple[tuple[bool, ...], ...] | None) -> b
     kernel = builder.finish([builder.map(lambda *scalars: formula(*scalars)[0], *operands)], {})
     if varies is None:
         kernel.inputs = [tensor._replace(shape=None) for tensor in kernel.inputs]
-    phases = schedule.schedule(kernel, threads=1)
-    return plan.link([plan.Plan(kernel, phases, Memory(kernel, phases), {})])[0]
+    threads = tf.config.threading.get_intra_op_parallelism_threads() or len(os.sched_getaffinity(0))
+    return plans.link([compiler.compile(kernel, machine.host(threads))], resident=True)[0].attribute

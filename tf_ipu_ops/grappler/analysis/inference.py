@@ -1,7 +1,8 @@
 """Finds the nodes that can be lowered, and the shapes and shape values that every tensor is expected to have.
 
 Unknown sizes become symbols, and two are taken to be equal once an op combines them. That is a guess
-where the op could broadcast instead. It is safe because each kernel checks its own arguments.
+where the op could broadcast instead. It is safe because each kernel checks its own arguments. What
+only one branch of a `cond` needs is assumed only there.
 """
 
 from __future__ import annotations
@@ -11,15 +12,15 @@ from typing import Hashable, Sequence
 
 import numpy as np
 
-from tf_ipu_ops.compiler.schedule.blocks import cycles
+from tf_ipu_ops.grappler.analysis.branches import Branch, find_branches
 from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType, carried, small_constant
 from tf_ipu_ops.grappler.lowering import RULES, Declined, Lowering
-from tf_ipu_ops.grappler.lowering.context import Unequal
+from tf_ipu_ops.grappler.lowering.context import Unequal, binding
 from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.formula import FormulaError
 from tf_ipu_ops.ir.kernel import Stage
-from tf_ipu_ops.ir.sizes import Dim
+from tf_ipu_ops.ir.sizes import Dim, Symbol
 from tf_ipu_ops.ir.views import View
 
 PASSES_ON = ("Enter", "Exit", "Switch", "Merge", "Identity")
@@ -28,6 +29,7 @@ PASSES_ON = ("Enter", "Exit", "Switch", "Merge", "Identity")
 @dataclasses.dataclass
 class Analysis:
     consumers: dict[Output, list[Node]]
+    branches: dict[Node, Branch]
     stages: dict[Node, list[Stage]] = dataclasses.field(default_factory=dict)
     """For each node that can be lowered, what it comes to on its own."""
     constants: set[Node] = dataclasses.field(default_factory=set)
@@ -39,7 +41,7 @@ class Analysis:
 
 def analyze(graph: Graph) -> Analysis:
     """Also refines the `types` of every node."""
-    inference = _Inference(Analysis(graph.consumers()))
+    inference = _Inference(Analysis(graph.consumers(), find_branches(graph)))
     for node in graph:
         inference.visit(node)
     for node in graph:
@@ -50,7 +52,7 @@ def analyze(graph: Graph) -> Analysis:
 class _Inference:
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
-        self.bindings: dict[int, Dim] = {}
+        self.bindings: dict[Symbol, Dim] = {}
         self.list_elements: dict[Node, TensorType] = {}
         self.seen: dict[Hashable, Node] = {}
 
@@ -83,14 +85,14 @@ class _Inference:
                 node.types = list(twin.types)
                 analysis.stages[node], analysis.cycles[node] = analysis.stages[twin], analysis.cycles[twin]
                 return
+        is_certain = all(test.node.op == "LoopCond" for test, _, _ in analysis.branches[node].conditions)
         while True:
-            b = Lowering(analysis.consumers)
+            b = Lowering(analysis.consumers, may_bind=is_certain)
             try:
                 results = b.lower(node, lambda x, b=b: b.receive(self.resolved(x.type), x.node in analysis.constants))  # type: ignore[misc]
                 break
             except Unequal as unequal:
-                if not self._equate(*unequal.sizes):
-                    raise
+                self._equate(*unequal.sizes)
         values = [x.known for x in results]
         if any(value is None and x.size == 0 for x, value in zip(results, values)):
             raise Declined("its result is empty")
@@ -100,7 +102,7 @@ class _Inference:
             node.types = [TensorType(x.dtype, x.shape, value) for x, value in zip(results, values)]
         else:
             analysis.stages[node] = [stage for stage in b.kernel.stages if stage.writes[0].buffer.known is None]
-            analysis.cycles[node] = sum(sizes.estimate(cycles(stage)) for stage in analysis.stages[node])
+            analysis.cycles[node] = sum(sizes.estimate(stage.work) for stage in analysis.stages[node])
             node.types = list(map(_expected, results))
 
     def _pass_on(self, node: Node) -> None:
@@ -116,23 +118,16 @@ class _Inference:
             for i in range(2 if node.op == "Switch" else 1):
                 node.types[i] = _refined(node.types[i], source, keeps_values=node.op != "Merge" or is_invariant(node))
 
-    def _equate(self, a: Dim, b: Dim) -> bool:
-        if not (sizes.is_extent(a) and sizes.is_extent(b)):
-            return False
-        shared = sizes.gcd(a, b)
-        a, b = sizes.exactly(a, shared), sizes.exactly(b, shared)
-        for unknown, value in ((a, b), (b, a)):
-            number = sizes.lone_symbol(unknown)
-            if number is not None and unknown == sizes.symbol(number):
-                self.bindings[number] = value
-                return True
-        return False
+    def _equate(self, a: Dim, b: Dim) -> None:
+        found = binding(a, b)
+        assert found is not None
+        self.bindings.update([found])
 
-    def _value(self, number: int) -> Dim:
-        if number not in self.bindings:
-            return sizes.symbol(number)
-        value = self.bindings[number] = sizes.substitute(self.bindings[number], self._value)
-        return value
+    def _resolved(self, dim: Dim) -> Dim:
+        bound = [] if isinstance(dim, int) else [name for name in sizes.free_symbols([dim]) if name in self.bindings]
+        for name in bound:
+            self.bindings[name] = self._resolved(self.bindings[name])
+        return sizes.substitute(dim, self.bindings) if bound else dim
 
     def resolved(self, expected: TensorType) -> TensorType:
         dtype, shape, known = expected
@@ -143,7 +138,7 @@ class _Inference:
         return TensorType(dtype, tuple(self._all(shape)), known)
 
     def _all(self, dims: Sequence[Dim]) -> list[Dim]:
-        return [sizes.substitute(dim, self._value) for dim in dims]
+        return list(map(self._resolved, dims))
 
 
 def _expected(x: View) -> TensorType:

@@ -1,21 +1,20 @@
-"""Two-dimensional convolutions and their gradients, as products with a view of overlapping windows."""
+"""Convolutions and their gradients, as products with a view of overlapping windows."""
 
 from __future__ import annotations
 
-import itertools
 from typing import NamedTuple, Sequence
 
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, equal, require, rule, shape_of
-from tf_ipu_ops.grappler.lowering.products import require_gain
-from tf_ipu_ops.grappler.lowering.windows import Axis, sliding_axes, windows
+from tf_ipu_ops.grappler.lowering.products import require_real
+from tf_ipu_ops.grappler.lowering.windows import Axis, padded_windows, shares, sliding_axes, windows
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.products import einsum
 from tf_ipu_ops.ir.sizes import Dim
 from tf_ipu_ops.ir.views import View
 
-_FEWEST_CHANNELS = 8
-"""The vectors run along the channels, and fewer would leave most lanes idle."""
+_THIN_CHANNELS = 16
+"""With fewer, testing each tap against the image's edges would take longer than its products."""
 
 
 class _Convolution(NamedTuple):
@@ -23,60 +22,59 @@ class _Convolution(NamedTuple):
     depthwise: bool
     output_shape: tuple[Dim, ...]
 
+    def equation(self, text: str) -> str:
+        """`text` with P and T spelled out as the axes of the pixels and the taps, and O as the outputs' channel."""
+        pixels, taps = "dhw"[-len(self.axes) :], "ijk"[-len(self.axes) :]
+        return text.replace("P", pixels).replace("T", taps).replace("O", "c" if self.depthwise else "o")
 
-def _describe(node: Node, dtype: str, image: Sequence[Dim], kernel: Sequence[Dim]) -> _Convolution:
-    require(len(kernel) == 4 and not sizes.symbols(kernel), "its filter's shape is unknown")
-    axes = sliding_axes(node, image, kernel[:2])
+    def windows(self, b: Lowering, x: View, axes: Sequence[Axis]) -> View:
+        is_thin = not self.depthwise and sizes.estimate(x.shape[-1]) < _THIN_CHANNELS
+        return (padded_windows if is_thin else windows)(b, x if x.strides[-1] == 1 else b.whole(x), axes)
+
+
+def _describe(b: Lowering, node: Node, dtype: str, image: Sequence[Dim], kernel: Sequence[Dim]) -> _Convolution:
+    require_real(dtype)
+    require(len(kernel) == (5 if "3D" in node.op else 4) and not sizes.symbols(kernel), "its filter's shape is unknown")
+    axes = sliding_axes(b, node, image, kernel[:-2])
     depthwise = node.op.startswith("Depthwise")
-    require(not depthwise or kernel[3] == 1, "it has a depth multiplier")
-    equal([image[3]], [kernel[2]])
-    channels = kernel[2] if depthwise else kernel[3]
-    require(
-        depthwise or kernel[0] == kernel[1] == 1 or sizes.estimate(channels) >= _FEWEST_CHANNELS,
-        "it has too few channels",
-    )
-    pixels = image[0] * axes[0].outputs * axes[1].outputs
-    require_gain(dtype, pixels, sizes.product(kernel), is_weight_gradient=node.op.endswith("Filter"))
-    return _Convolution(axes, depthwise, (image[0], axes[0].outputs, axes[1].outputs, channels))
+    is_dilated = any(axis.dilation > 1 for axis in axes)
+    require(node.op == "Conv2D" or not is_dilated, "TensorFlow's own kernel has no dilations on a CPU")
+    require(not depthwise or axes[0].stride == axes[1].stride, "TensorFlow's own kernel needs equal strides")
+    require(not depthwise or kernel[-1] == 1, "it has a depth multiplier")
+    # An unknown number of channels could be several groups.
+    require(isinstance(image[-1], sizes.Size) or image[-1] == kernel[-2], "its channels are in groups")
+    equal([image[-1]], [kernel[-2]])
+    return _Convolution(axes, depthwise, (image[0], *(axis.outputs for axis in axes), kernel[-1 - depthwise]))
 
 
-@rule("Conv2D", "DepthwiseConv2dNative")
+@rule("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 def convolution(b: Lowering, node: Node, x: View, kernel: View) -> View:
-    axes, depthwise, _ = _describe(node, x.dtype, x.shape, kernel.shape)
-    return einsum(b, "nhwijc,ijco->nhw" + ("c" if depthwise else "o"), windows(b, x, axes), kernel)
+    own = _describe(b, node, x.dtype, x.shape, kernel.shape)
+    return einsum(b, own.equation("nPTc,Tco->nPO"), own.windows(b, x, own.axes), kernel)
 
 
-@rule("Conv2DBackpropFilter", "DepthwiseConv2dNativeBackpropFilter")
+@rule("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
 def filter_gradient(b: Lowering, node: Node, x: View, kernel_shape: View, dy: View) -> View:
     shape = shape_of(kernel_shape)
-    axes, depthwise, output_shape = _describe(node, x.dtype, x.shape, shape)
-    equal(dy.shape, output_shape)
-    return b.reshape(
-        einsum(b, "nhwijc,nhwc->ijc" if depthwise else "nhwijc,nhwo->ijco", windows(b, x, axes), dy), shape
-    )
+    own = _describe(b, node, x.dtype, x.shape, shape)
+    equal(dy.shape, own.output_shape)
+    equation = own.equation("nPTc,nPO->Tc" + "o" * (not own.depthwise))
+    return b.reshape(einsum(b, equation, own.windows(b, x, own.axes), dy), shape)
 
 
-@rule("Conv2DBackpropInput", "DepthwiseConv2dNativeBackpropInput")
+@rule("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
 def input_gradient(b: Lowering, node: Node, image_shape: View, kernel: View, dy: View) -> View:
     """A convolution of `dy` with the flipped filter; with strides, one for each set of taps in use."""
     shape = shape_of(image_shape)
-    axes, depthwise, output_shape = _describe(node, dy.dtype, shape, kernel.shape)
-    equal(dy.shape, output_shape)
-    require(all(1 in (axis.stride, axis.dilation) for axis in axes), "it has both strides and dilations")
+    own = _describe(b, node, dy.dtype, shape, kernel.shape)
+    equal(dy.shape, own.output_shape)
     dx = View.new(dy.dtype, shape)
-    for starts in itertools.product(*(range(min(axis.stride, axis.size)) for axis in axes)):
-        part, flipped, transposed = dx, kernel, []
-        for i, (start, axis) in enumerate(zip(starts, axes)):
-            pixels = len(range(start, axis.size, axis.stride))
-            shift, first = divmod(start + axis.before, axis.stride)
-            taps = range(first, axis.taps, axis.stride)
-            part = part.slice(i + 1, start, pixels, axis.stride)
-            flipped = flipped.slice(i, taps[-1] if taps else 0, len(taps), -axis.stride)
-            before = (len(taps) - 1) * axis.dilation - shift
-            transposed.append(Axis(axis.outputs, len(taps), 1, axis.dilation, before, pixels))
-        if flipped.size == 0 or any(axis.size + axis.before <= 0 for axis in transposed):
-            b.write(part, b.constant(0, dy.dtype))
+    for pixels, taps, axes in shares(dx, own.axes):
+        flipped = kernel
+        for i, used in enumerate(taps):
+            flipped = flipped.slice(i, used.start, len(used), used.step)
+        if flipped.size == 0:
+            b.write(pixels, b.constant(0, dy.dtype))
         else:
-            equation = "nhwijc,ijco->nhwc" if depthwise else "nhwijo,ijco->nhwc"
-            einsum(b, equation, windows(b, dy, transposed), flipped, into=part)
+            einsum(b, own.equation("nPTO,Tco->nPc"), own.windows(b, dy, axes), flipped, into=pixels)
     return dx

@@ -33,15 +33,15 @@ def identity(b: Lowering, node: Node, x: View) -> View:
 
 @rule("Reshape")
 def reshape(b: Lowering, node: Node, x: View, target: View) -> View:
-    shape = known(target, "shape")
+    shape = list(map(sizes.extent, known(target, "shape")))
     given = [size for size in shape if size != -1]
     require(
         target.rank == 1 and len(given) >= len(shape) - 1 and all(map(sizes.is_extent, given)), "its shape is not valid"
     )
     if -1 in shape:
-        shape[shape.index(-1)] = sizes.divide(x.size, sizes.product(given))
-        require(all(shape), "its size may not divide evenly")
-    equal([x.size], [sizes.product(shape)])
+        shape[shape.index(-1)] = sizes.extent(x.size // sizes.product(given))
+        require(all(shape), "its size does not divide evenly")
+    b.assume_equal(x.size, sizes.product(shape))
     return b.reshape(x, shape)
 
 
@@ -109,6 +109,7 @@ def constant_like(b: Lowering, node: Node, x: View) -> View:
 def one_hot(b: Lowering, node: Node, labels: View, depth: View, on: View, off: View) -> View:
     require(depth.rank == on.rank == off.rank == 0, "its depth and values are not scalars")
     (count,), (at,) = known(depth, "depth"), axes([node.attribute("axis", -1)], labels.rank + 1)
+    count = sizes.extent(count)
     require(sizes.is_extent(count), "its depth is not positive")
     classes = b.reshape(b.arange(count), (count, *(1,) * (labels.rank - at)))
     return b.map(lambda i, j, x, y: select(cast(i, "int64") == j, x, y), _expanded(b, labels, at), classes, on, off)
@@ -122,25 +123,17 @@ def reverse(b: Lowering, node: Node, x: View, along: View) -> View:
     return x
 
 
-def _within(start: Dim, length: Dim, size: Dim) -> bool:
-    """Whether the range is inside an axis of `size`, whatever the symbols are."""
-    room = size - start - length
-    return sizes.is_extent(length) and all(x == 0 or _is_positive(x) or _is_positive(x + 1) for x in (start, room))
-
-
-def _is_positive(dim: Dim) -> bool:
-    return sizes.estimate(dim, 1) > 0 and all(coefficient > 0 for names, coefficient in sizes.terms(dim) if names)
+def _part(b: Lowering, x: View, at: int, start: Dim, length: Dim) -> View:
+    for larger, smaller in ((start, 0), (length, 1), (x.shape[at], start + length)):
+        b.assume(larger, smaller, "its bounds are out of range")
+    return x.slice(at, start, sizes.extent(length))
 
 
 @rule("Slice")
 def slice_(b: Lowering, node: Node, x: View, begin: View, size: View) -> View:
     require(begin.shape == size.shape == (x.rank,), "its bounds are not valid")
     for i, (start, length) in enumerate(zip(known(begin, "start"), known(size, "size"))):
-        length = x.shape[i] - start if length == -1 else length
-        if start == 0 and not isinstance(length, int) and not _within(start, length, x.shape[i]):
-            equal([length], [x.shape[i]])
-        require(_within(start, length, x.shape[i]), "its bounds may be out of range")
-        x = x.slice(i, start, length)
+        x = _part(b, x, i, start, x.shape[i] - start if length == -1 else length)
     return x
 
 
@@ -164,27 +157,44 @@ def _strided(b: Lowering, node: Node, x: View, bounds: Sequence[View]) -> tuple[
         elif "new_axis" in own:
             shape.append(1)
         elif "shrink_axis" in own:
-            require(step > 0 and isinstance(start, int), "its index is not valid")
-            ranges.append((start + x.shape[len(ranges)] if start < 0 else start, 1, 1))
+            require(step > 0, "its index is not valid")
+            start = _position(b, start, x.shape[len(ranges)])
+            _part(b, x, len(ranges), start, 1)
+            ranges.append((start, 1, 1))
         else:
-            ranges.append(
-                _range(None if "begin" in own else start, None if "end" in own else stop, step, x.shape[len(ranges)])
-            )
+            ends = (None if "begin" in own else start, None if "end" in own else stop)
+            ranges.append(_range(b, *ends, step, x.shape[len(ranges)]))
             shape.append(ranges[-1][1])
     for i, (start, length, step) in enumerate(ranges):
-        require(length == 0 or _within(start, 1, x.shape[i]), "its index may be out of range")
         x = x.slice(i, start, length, step)
     return b.reshape(x, shape), ranges
 
 
-def _range(start: Any, stop: Any, step: int, size: Dim) -> tuple[Dim, Dim, int]:
+def _position(b: Lowering, index: Dim, size: Dim) -> Dim:
+    """An index that may or may not count from the end is expected not to."""
+    if sizes.at_least(-1, index):
+        return index + size
+    b.assume(index, 0, "its index is not valid")
+    return index
+
+
+def _range(b: Lowering, start: Any, stop: Any, step: int, size: Dim) -> tuple[Dim, Dim, int]:
     require(step != 0, "its step is 0")
-    if isinstance(size, int):
-        require(not sizes.symbols([start, stop]), "it slices up to an unknown size")
+    if isinstance(size, int) and not sizes.symbols([start, stop]):
         picked = range(size)[start:stop:step]
         return picked.start, len(picked), step
-    require(start in (None, 0) and stop in (None, size) and step == 1, "it slices an axis of unknown size")
-    return 0, size, 1
+    start, stop = (index if index is None else _position(b, index, size) for index in (start, stop))
+    if step > 0:
+        start, stop = (
+            0 if start is None else sizes.maximum(start, 0),
+            size if stop is None else sizes.minimum(stop, size),
+        )
+    else:
+        start = size - 1 if start is None else sizes.minimum(start, size - 1)
+        stop = -1 if stop is None else sizes.maximum(stop, -1)
+    length = sizes.divide_up((stop - start) * (1 if step > 0 else -1), abs(step))
+    b.assume(length, 1, "its result is empty")
+    return start, sizes.extent(length), step
 
 
 @rule("StridedSlice")
@@ -193,26 +203,31 @@ def strided_slice(b: Lowering, node: Node, x: View, *bounds: View) -> View:
 
 
 @rule("StridedSliceGrad")
-def strided_slice_grad(b: Lowering, node: Node, shape: View, begin: View, end: View, step: View, dy: View) -> View:
+def strided_slice_grad(b: Lowering, node: Node, shape: View, begin: View, end: View, steps: View, dy: View) -> View:
     full = b.constant(0, dy.dtype).broadcast(shape_of(shape))
-    part, ranges = _strided(b, node, full, (begin, end, step))
+    part, ranges = _strided(b, node, full, (begin, end, steps))
     equal(dy.shape, part.shape)
-    require(all(step == 1 and length != 0 for _, length, step in ranges), "its slice is empty or has gaps")
-    widths = [(start, size - start - length) for size, (start, length, _) in zip(full.shape, ranges)]
-    return _padded(b, b.reshape(dy, [length for _, length, _ in ranges]), widths)
-
-
-def _padded(b: Lowering, x: View, widths: Sequence[Sequence[Dim]], filler: View | None = None) -> View:
-    require(all(n == 0 or sizes.is_extent(n) for pair in widths for n in pair), "its padding is not valid")
-    require(all(sizes.is_extent(sum(pair) + size) for pair, size in zip(widths, x.shape)), "it pads an unknown size")
-    return b.pad(x, widths, filler)
+    require(part.size != 0, "its slice is empty")
+    dy, widths = b.reshape(dy, [length for _, length, _ in ranges]), []
+    for i, (start, length, step) in enumerate(ranges):
+        if step < 0:
+            dy, start, step = dy.slice(i, length - 1, length, -1), start + (length - 1) * step, -step
+        covered = sizes.extent((length - 1) * step + 1)
+        if step > 1:
+            gaps = [(0, (step - 1) * (axis == i + 1)) for axis in range(dy.rank + 1)]
+            spaced = b.reshape(b.pad(_expanded(b, dy, i + 1), gaps), (*dy.shape[:i], length * step, *dy.shape[i + 1 :]))
+            dy = spaced.slice(i, 0, covered)
+        widths.append((start, sizes.expanded(full.shape[i] - start - covered)))
+    return b.pad(dy, widths)
 
 
 @rule("Pad", "PadV2")
 def pad(b: Lowering, node: Node, x: View, paddings: View, filler: View | None = None) -> View:
     require(paddings.shape == (x.rank, 2) and not (filler and filler.rank), "its padding is not valid")
     widths = known(paddings, "padding")
-    return _padded(b, x, list(zip(widths[::2], widths[1::2])), filler)
+    for width in widths:
+        b.assume(width, 0, "its padding is not valid")
+    return b.pad(x, list(zip(widths[::2], widths[1::2])), filler)
 
 
 def _joined(b: Lowering, parts: Sequence[View], at: int) -> View:
@@ -222,7 +237,7 @@ def _joined(b: Lowering, parts: Sequence[View], at: int) -> View:
     values = [x.known for x in parts]
     if parts[0].dtype in INDEX_TYPES and all(array is not None for array in values):
         return b.constant(np.concatenate([array.astype(object) for array in values], at), parts[0].dtype)
-    require(sizes.is_extent(sum(x.shape[at] for x in parts)), "it joins unknown sizes")
+    require(any(x.size != 0 for x in parts), "its result is empty")
     return b.concat(parts, at)
 
 
@@ -237,16 +252,15 @@ def pack(b: Lowering, node: Node, *parts: View) -> View:
     return _joined(b, [_expanded(b, x, at) for x in parts], at)
 
 
-def _pieces(x: View, at: int, lengths: Sequence[Any]) -> list[View]:
-    require(all(length is not None and sizes.is_extent(length) for length in lengths), "its pieces may not fit")
-    equal([sum(lengths)], [x.shape[at]])
-    return [x.slice(at, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
+def _pieces(b: Lowering, x: View, at: int, lengths: Sequence[Dim]) -> list[View]:
+    b.assume_equal(sum(lengths), x.shape[at])
+    return [_part(b, x, at, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
 
 
 @rule("Split")
 def split(b: Lowering, node: Node, along: View, x: View) -> list[View]:
     at, count = axis(along, x.rank), len(node.types)
-    return _pieces(x, at, [sizes.divide(x.shape[at], count)] * count)
+    return _pieces(b, x, at, [x.shape[at] // count] * count)
 
 
 @rule("SplitV")
@@ -255,10 +269,10 @@ def split_unevenly(b: Lowering, node: Node, x: View, pieces: View, along: View) 
     require(pieces.shape == (len(node.types),), "its sizes are not valid")
     if -1 in lengths:
         lengths[lengths.index(-1)] = x.shape[at] - sum(lengths) - 1
-    return _pieces(x, at, lengths)
+    return _pieces(b, x, at, lengths)
 
 
 @rule("Unpack")
 def unpack(b: Lowering, node: Node, x: View) -> list[View]:
     (at,) = axes([node.attribute("axis", 0)], x.rank)
-    return [_squeezed(b, piece, [at]) for piece in _pieces(x, at, [1] * len(node.types))]
+    return [_squeezed(b, piece, [at]) for piece in _pieces(b, x, at, [1] * len(node.types))]

@@ -3,42 +3,42 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
-from typing import Sequence
-
-import numpy as np
+from typing import Callable, Sequence
 
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, equal, require, rule, shape_of
-from tf_ipu_ops.grappler.lowering.windows import Axis, sliding_axes, spatial, windows
+from tf_ipu_ops.grappler.lowering.windows import Axis, shares, sliding_axes, spatial, windows
 from tf_ipu_ops.ir.formula import Expr, apply, const, select
 from tf_ipu_ops.ir.sizes import Dim
 from tf_ipu_ops.ir.views import View
 
-_MOST_TAPS = 16
+_MOST_TAPS = 27
 
 
-def _axes(node: Node, dtype: str, image: Sequence[Dim]) -> list[Axis]:
+def _axes(b: Lowering, node: Node, dtype: str, image: Sequence[Dim]) -> list[Axis]:
     require(dtype in ("float32", "float64"), f"pooling of {dtype} has no generated code")
-    axes = sliding_axes(node, image, spatial(node, "ksize"))
-    require(axes[0].taps * axes[1].taps <= _MOST_TAPS, f"its window has over {_MOST_TAPS} elements")
+    require(node.attribute("padding") != "EXPLICIT", "its padding is explicit")
+    axes = sliding_axes(b, node, image, spatial(node, "ksize", 5 if "3D" in node.op else 4))
+    require(math.prod(axis.taps for axis in axes) <= _MOST_TAPS, f"its window has over {_MOST_TAPS} elements")
     return axes
 
 
-def _is_padded(axes: Sequence[Axis]) -> bool:
-    return any(axis.before > 0 or axis.after > 0 for axis in axes)
+def _taps(b: Lowering, x: View, axes: Sequence[Axis], filler: float = 0) -> list[View]:
+    spread, rank = windows(b, x, axes, filler), len(axes)
+    taps = []
+    for place in itertools.product(*(range(axis.taps) for axis in axes)):
+        tap = spread
+        for i, index in enumerate(place, 1 + rank):
+            tap = tap.slice(i, index, 1)
+        taps.append(tap.transpose([*range(1 + rank), spread.rank - 1]))
+    return taps
 
 
-def _require_tiling(axes: Sequence[Axis]) -> None:
-    tiles = not _is_padded(axes) and all(axis.taps == axis.stride for axis in axes)
-    require(tiles, "its windows overlap, leave gaps or reach past the image, and its gradient is needed")
-
-
-def _taps(b: Lowering, x: View, axes: Sequence[Axis]) -> list[View]:
-    spread = windows(b, x, axes, -math.inf)
-    places = ((i, j) for i in range(axes[0].taps) for j in range(axes[1].taps))
-    return [spread.slice(3, i, 1).slice(4, j, 1).transpose((0, 1, 2, 5)) for i, j in places]
+def _total(*terms: Expr) -> Expr:
+    return functools.reduce(operator.add, terms)
 
 
 def _maximum(b: Lowering, taps: Sequence[View]) -> View:
@@ -48,45 +48,49 @@ def _maximum(b: Lowering, taps: Sequence[View]) -> View:
     return top
 
 
-@rule("MaxPool")
+def _averaged(b: Lowering, total: View, axes: Sequence[Axis]) -> View:
+    """Each window's `total` over the number of its pixels that are in the image."""
+    if not any(axis.is_padded for axis in axes):
+        return b.map(lambda x: x / math.prod(axis.taps for axis in axes), total)
+    ones = b.constant(1, total.dtype).broadcast((1, *(axis.size for axis in axes), 1))
+    return b.map(operator.truediv, total, b.map(_total, *_taps(b, ones, axes)))
+
+
+@rule("MaxPool", "MaxPool3D")
 def max_pool(b: Lowering, node: Node, x: View) -> View:
-    axes = _axes(node, x.dtype, x.shape)
-    if any(user.op == "MaxPoolGrad" for user in b.consumers.get(node.output(), ())):
-        _require_tiling(axes)  # oneDNN's gradient is fast only beside its own pooling.
-    return _maximum(b, _taps(b, x, axes))
+    return _maximum(b, _taps(b, x, _axes(b, node, x.dtype, x.shape), -math.inf))
 
 
-@rule("AvgPool")
+@rule("AvgPool", "AvgPool3D")
 def average_pool(b: Lowering, node: Node, x: View) -> View:
-    axes = _axes(node, x.dtype, x.shape)
-    require(not _is_padded(axes), "its windows reach past the image")
-    return b.map(lambda *xs: functools.reduce(operator.add, xs) / len(xs), *_taps(b, x, axes))
+    axes = _axes(b, node, x.dtype, x.shape)
+    return _averaged(b, b.map(_total, *_taps(b, x, axes)), axes)
 
 
-def _per_tap(y: View) -> View:
-    """`y` with the axes batch, row, tap, column, tap and channel."""
-    (n, h, w, c), (sn, sh, sw, sc) = y.shape, y.strides
-    return y._replace(shape=(n, h, 1, w, 1, c), strides=(sn, sh, 0, sw, 0, sc))
+def _scattered(
+    b: Lowering, image: Sequence[Dim], axes: Sequence[Axis], term: Callable[..., Expr], *outputs: View
+) -> View:
+    """An image in which each pixel has the sum, over the windows that hold it, of `term(tap, *outputs)`."""
+    equal(outputs[-1].shape, (image[0], *(axis.outputs for axis in axes), image[-1]))
+    dx = View.new(outputs[-1].dtype, image)
+    for pixels, taps, transposed in shares(dx, axes):
+        numbers = [
+            functools.reduce(lambda number, pair: number * pair[0].taps + pair[1], zip(axes, place), 0)
+            for place in itertools.product(*taps)
+        ]
 
+        def formula(*scalars: Expr, numbers: list[int] = numbers) -> Expr:
+            return _total(*(term(number, *scalars[i :: len(numbers)]) for i, number in enumerate(numbers)))
 
-def _image(b: Lowering, tiles: View, axes: Sequence[Axis]) -> View:
-    """Joins tiles, which have `_per_tap`'s axes, and fills what no window covers with zeros."""
-    (n, *_, c), (rows, columns) = tiles.shape, axes
-    tiles = tiles.broadcast((n, rows.outputs, rows.taps, columns.outputs, columns.taps, c))
-    covered = b.reshape(tiles, (n, rows.outputs * rows.taps, columns.outputs * columns.taps, c))
-    return b.pad(covered, [(0, 0), *((0, -axis.after) for axis in axes), (0, 0)])
-
-
-def _require_output(y: View, image: Sequence[Dim], axes: Sequence[Axis]) -> None:
-    _require_tiling(axes)
-    equal(y.shape, (image[0], axes[0].outputs, axes[1].outputs, image[3]))
+        views = [tap for y in outputs for tap in _taps(b, y, transposed)] if numbers else []
+        b.write(pixels, b.map(formula, *views) if numbers else b.constant(0, dx.dtype))
+    return dx
 
 
 @rule("MaxPoolGrad")
 def max_pool_gradient(b: Lowering, node: Node, x: View, y: View, dy: View) -> View:
     """All of a window's gradient goes to the first of its largest elements."""
-    axes = _axes(node, x.dtype, x.shape)
-    _require_output(dy, x.shape, axes)
+    axes = _axes(b, node, x.dtype, x.shape)
     equal(y.shape, dy.shape)
 
     def first_place(top: Expr, *xs: Expr) -> Expr:
@@ -95,15 +99,14 @@ def max_pool_gradient(b: Lowering, node: Node, x: View, y: View, dy: View) -> Vi
             place = select(xs[i] == top, i, place)
         return place
 
-    taps = _taps(b, x, axes)
+    taps = _taps(b, x, axes, -math.inf)
     chosen = b.map(first_place, _maximum(b, taps), *taps)
-    places = b.constant(np.arange(len(taps)).reshape(axes[0].taps, 1, axes[1].taps, 1), x.dtype)
-    return _image(b, b.map(lambda i, j, g: select(i == j, g, 0), _per_tap(chosen), places, _per_tap(dy)), axes)
+    return _scattered(b, x.shape, axes, lambda tap, place, g: select(place == tap, g, 0), chosen, dy)
 
 
-@rule("AvgPoolGrad")
+@rule("AvgPoolGrad", "AvgPool3DGrad")
 def average_pool_gradient(b: Lowering, node: Node, image_shape: View, dy: View) -> View:
     shape = shape_of(image_shape)
-    axes = _axes(node, dy.dtype, shape)
-    _require_output(dy, shape, axes)
-    return _image(b, _per_tap(b.map(lambda g: g / (axes[0].taps * axes[1].taps), dy)), axes)
+    axes = _axes(b, node, dy.dtype, shape)
+    equal(dy.shape, (shape[0], *(axis.outputs for axis in axes), shape[-1]))
+    return _scattered(b, shape, axes, lambda tap, share: share, _averaged(b, dy, axes))

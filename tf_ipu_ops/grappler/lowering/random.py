@@ -6,7 +6,7 @@ from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, integers, require, rule, shape_of
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.formula import Expr, cast, const, placeholder
-from tf_ipu_ops.ir.kernel import POSITIONS, Access, Map, Store
+from tf_ipu_ops.ir.kernel import POSITIONS, Access, Buffer, Map, Store
 from tf_ipu_ops.ir.philox import philox
 from tf_ipu_ops.ir.views import View
 
@@ -40,10 +40,9 @@ def key_and_counter(b: Lowering, node: Node, seed: View) -> list[View]:
 def uniform(b: Lowering, node: Node, shape: View, key: View, counter: View, algorithm: View) -> View:
     require(integers(algorithm, "algorithm") in _PHILOX_ALGORITHMS, "its generator is not Philox")
     require(node.types[0].dtype == "float32" and (key.shape, counter.shape) == ((1,), (2,)), "it is not float32 Philox")
-    out = View.new("float32", shape_of(shape))
-    groups = sizes.divide(out.size, 4)
-    require(groups, "its size may not be a multiple of 4")
-    assert groups is not None
+    dimensions = shape_of(shape)
+    groups = sizes.extent(sizes.divide_up(sizes.product(dimensions), 4))
+    out = View.whole(Buffer("float32", groups * 4), dimensions)
     start, high, secret = (placeholder(i, "uint64") for i in range(3))
     low = start + cast(placeholder(3, "int64"), "uint64")
     words = _generate(low, high + cast(low < start, "uint64"), secret)

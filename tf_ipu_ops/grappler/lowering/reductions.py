@@ -104,7 +104,7 @@ def segment_sum(b: Lowering, node: Node, data: View, labels: View, segments: Vie
     require(data.dtype in ("float32", "float64") and labels.dtype in INDEX_TYPES, "it has no code for those dtypes")
     require(segments.rank == 0 and sizes.estimate(labels.size) <= _MOST_LABELS, "it has too many labels")
     equal(labels.shape, data.shape[: labels.rank])
-    (count,) = known(segments, "number of segments")
+    (count,) = map(sizes.extent, known(segments, "number of segments"))
     require(sizes.is_extent(count) and sizes.estimate(count) < 2**31, "its number of segments is not valid")
     b.check(b.map(lambda i, n: cast(i, "int64") >= n, labels, b.number(count)))
     out = View.new(data.dtype, (count, *data.shape[labels.rank :]))

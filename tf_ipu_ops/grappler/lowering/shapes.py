@@ -18,16 +18,8 @@ INDEX_TYPES = ("int32", "int64")
 _MOST_KNOWN = 64
 
 
-def _static(function: Callable[[int, int], int]) -> Callable[[Dim, Dim], Dim | None]:
-    return lambda a, b: function(a, b) if isinstance(a, int) and isinstance(b, int) else None
-
-
 def _floor_divide(a: Dim, b: Dim) -> Dim | None:
-    return None if not sizes.is_extent(b) else sizes.divide(a, b) or _static(operator.floordiv)(a, b)
-
-
-def _maximum(a: Dim, b: Dim) -> Dim | None:
-    return a if sizes.is_extent(a) and b in (0, 1) else _static(max)(a, b)
+    return a // b if sizes.is_extent(b) else None
 
 
 ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
@@ -37,9 +29,9 @@ ARITHMETIC: dict[str, Callable[..., Dim | None]] = {
     "Neg": operator.neg,
     "Cast": lambda x: x,
     "FloorDiv": _floor_divide,
-    "FloorMod": lambda a, b: None if b == 0 else _static(operator.mod)(a, b),
-    "Maximum": _maximum,
-    "Minimum": _static(min),
+    "FloorMod": lambda a, b: a - a // b * b if sizes.is_extent(b) else None,
+    "Maximum": sizes.maximum,
+    "Minimum": sizes.minimum,
 }
 
 
@@ -52,9 +44,14 @@ def fold(b: Lowering, node: Node, operands: Sequence[View]) -> View | None:
         return None
     spread = np.broadcast_arrays(*arrays)
     values: list[Any] = list(map(ARITHMETIC[node.op], *(array.reshape(-1).tolist() for array in spread)))
-    if not all(abs(x) < 2**31 if isinstance(x, int) else x is not None and sizes.is_extent(x) for x in values):
+    if not all(abs(x) < 2**31 if isinstance(x, int) else x is not None and _is_small(x) for x in values):
         return None
     return b.constant(np.array(values, object).reshape(spread[0].shape), dtype)
+
+
+def _is_small(size: Dim) -> bool:
+    """Integer tensors that are computed from sizes, as a seed may be, must wrap as TensorFlow's do."""
+    return len(sizes.terms(size)) <= 8 and all(abs(coefficient) < 2**24 for _, coefficient in sizes.terms(size))
 
 
 def _indices(b: Lowering, node: Node, values: Any) -> View:
@@ -79,11 +76,13 @@ def rank(b: Lowering, node: Node, x: View) -> View:
 @rule("Range")
 def arange(b: Lowering, node: Node, start: View, limit: View, delta: View) -> View:
     require(start.dtype in INDEX_TYPES and start.rank == limit.rank == delta.rank == 0, "it is not a range of integers")
-    (first,), (step,), (stop,) = integers(start, "start"), integers(delta, "step"), known(limit, "limit")
-    require(step > 0 and (stop >= first if isinstance(stop, int) else (first, step) == (0, 1)), "it does not count up")
-    count = len(range(first, stop, step)) if isinstance(stop, int) else stop
+    (first,), (step,), (stop,) = known(start, "start"), integers(delta, "step"), known(limit, "limit")
+    require(step != 0, "its step is 0")
+    distance = sizes.expanded(stop - first) * (1 if step > 0 else -1)
+    b.assume(distance, 0, "it counts away from its limit")
+    count = sizes.extent(sizes.divide_up(distance, abs(step)))
     if isinstance(count, int) and count <= _MOST_KNOWN:
-        return _indices(b, node, list(range(first, stop, step)))
+        return _indices(b, node, [first + i * step for i in range(count)])
     return b.cast(b.arange(count, first, step), start.dtype)
 
 
@@ -111,7 +110,6 @@ def concat_offset(b: Lowering, node: Node, along: View, *parts: View) -> list[Vi
     shapes = [shape_of(part) for part in parts]
     joined = axis(along, len(shapes[0]))
     starts = [sum(earlier[joined] for earlier in shapes[:i]) for i in range(len(shapes))]
-    require(all(start == 0 or sizes.is_extent(start) for start in starts), "it joins unknown sizes")
     return [_indices(b, node, [start if i == joined else 0 for i in range(len(shapes[0]))]) for start in starts]
 
 

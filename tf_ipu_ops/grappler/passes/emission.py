@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2, graph_pb2
 
-from tf_ipu_ops.compiler import plan
+from tf_ipu_ops.custom_ops.cpu import plans
 from tf_ipu_ops.grappler.graph import Graph, Node, Output, attribute_value, constant_node
 from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.grappler.options import Options
@@ -16,8 +16,9 @@ from tf_ipu_ops.ir import sizes
 
 def compile_kernels(graph: Graph, options: Options, record: Record) -> None:
     nodes = [node for node in graph if isinstance(node, KernelNode)]
-    plans = [plan.Plan(node.kernel, node.phases, node.memory, node.overwrites) for node in nodes]
-    for node, own_plan, attribute in zip(nodes, plans, plan.link(plans)):
+    for node in nodes:
+        node.program.overwritten = list(node.overwrites)
+    for node, (attribute, sources) in zip(nodes, plans.link([node.program for node in nodes])):
         # Not the expected shapes: those are guesses, which Grappler would take for facts.
         shapes = [tf.TensorShape(x.node.inferred[x.index]).as_proto() for x in node.results]
         node.attributes = {
@@ -29,7 +30,7 @@ def compile_kernels(graph: Graph, options: Options, record: Record) -> None:
         }
         members = tuple((m.name, m.table_name if isinstance(m, MarkedNode) else m.op) for m in node.members)
         record.kernels.append(
-            KernelReport(node.name, members, tuple(own_plan.sources), len(node.phases), _bytes_saved(node))
+            KernelReport(node.name, members, sources, len(node.program.schedules[0].phases), _bytes_saved(node))
         )
 
 

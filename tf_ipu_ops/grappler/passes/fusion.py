@@ -8,16 +8,18 @@ import posixpath
 import re
 from typing import Sequence
 
-from tf_ipu_ops.compiler import schedule
-from tf_ipu_ops.compiler.schedule.blocks import BlockedPhase
+from tf_ipu_ops import compiler
+from tf_ipu_ops.compiler import Machine, machine
 from tf_ipu_ops.compiler.schedule.memory import Memory
-from tf_ipu_ops.grappler.analysis import branches, costs, inference, regions
+from tf_ipu_ops.grappler.analysis import costs, inference, regions
 from tf_ipu_ops.grappler.analysis.inference import Analysis
+from tf_ipu_ops.grappler.analysis.weights import Weights
 from tf_ipu_ops.grappler.graph import Graph, Node, Output
 from tf_ipu_ops.grappler.lowering import Declined, Lowering
 from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
 from tf_ipu_ops.grappler.record import Record, Refusal
+from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import Buffer, Kernel
 from tf_ipu_ops.ir.views import View
 
@@ -29,10 +31,16 @@ class KernelNode(Node):
     arguments: list[Output] = dataclasses.field(default_factory=list)
     results: list[Output] = dataclasses.field(default_factory=list)
     """Its inputs and outputs, as its members knew them."""
-    kernel: Kernel = dataclasses.field(default_factory=Kernel)
-    phases: list[BlockedPhase] = dataclasses.field(default_factory=list)
-    memory: Memory = dataclasses.field(default_factory=lambda: Memory(Kernel(), ()))
+    program: compiler.Program = None  # type: ignore[assignment]
     overwrites: dict[Buffer, Buffer] = dataclasses.field(default_factory=dict)
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.program.kernel
+
+    @property
+    def memory(self) -> Memory:
+        return self.program.schedules[0].memory
 
     @property
     def single_op(self) -> MarkedNode | None:
@@ -43,12 +51,11 @@ class KernelNode(Node):
 
 def fuse(graph: Graph, options: Options, record: Record) -> None:
     analysis = inference.analyze(graph)
-    when = branches.find_branches(graph)
     regions.hoist_constants_controls(graph, analysis)
     if options is PACKAGE_OPS_ONLY:
         analysis.stages = {node: stages for node, stages in analysis.stages.items() if isinstance(node, MarkedNode)}
     if options.fuse or options is PACKAGE_OPS_ONLY:
-        found = regions.find_regions(graph, analysis, when)
+        found = regions.find_regions(graph, analysis, analysis.branches)
     else:
         found = [[node] for node in analysis.stages if isinstance(node, MarkedNode) and not node.is_pattern]
     for node, reason in analysis.refusals.items():
@@ -57,10 +64,11 @@ def fuse(graph: Graph, options: Options, record: Record) -> None:
 
     kernels: dict[Node, Node] = {}
     outputs: dict[Output, Output] = {}
+    weights, host = Weights(graph), machine.host(graph.threads)
     for members in found:
         try:
             costs.require_gain(members, analysis)
-            node = _kernel_node(graph, members, analysis)
+            node = _kernel_node(graph, members, analysis, weights, host)
         except Declined as refusal:
             record.declined.extend(Refusal(node.name, str(refusal)) for node in members if analysis.stages[node])
             continue
@@ -73,7 +81,9 @@ def fuse(graph: Graph, options: Options, record: Record) -> None:
     graph.substitute(kernels, outputs)
 
 
-def _kernel_node(graph: Graph, members: Sequence[Node], analysis: Analysis) -> KernelNode:
+def _kernel_node(
+    graph: Graph, members: Sequence[Node], analysis: Analysis, weights: Weights, host: Machine
+) -> KernelNode:
     inside = set(members)
     b = Lowering(analysis.consumers)
     views: dict[Output, View] = {}
@@ -93,7 +103,8 @@ def _kernel_node(graph: Graph, members: Sequence[Node], analysis: Analysis) -> K
                 results.append(member.output(i))
     arguments.extend(b.handles)
     kernel = b.finish([views[x] for x in results], b.assigned)
-    phases = schedule.schedule(kernel, graph.threads)
+    given = zip(arguments, (*kernel.inputs, *kernel.variables))
+    kernel.steady = {buffer for x, (buffer, _) in given if x in weights and not sizes.symbols([buffer.size])}
     return KernelNode(
         name=_name(graph, members, analysis),
         op="IpuStatefulKernel" if b.handles else "IpuKernel",
@@ -105,9 +116,7 @@ def _kernel_node(graph: Graph, members: Sequence[Node], analysis: Analysis) -> K
         members={member: (member.inputs, list(member.controls)) for member in members},
         arguments=arguments,
         results=results,
-        kernel=kernel,
-        phases=phases,
-        memory=Memory(kernel, phases),
+        program=compiler.compile(kernel, host),
     )
 
 

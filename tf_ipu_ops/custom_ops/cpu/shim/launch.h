@@ -1,4 +1,4 @@
-// One run of a plan: binds its sizes, finds its memory, and calls its generated code block by block.
+// One run of a plan: binds its sizes, chooses a schedule, finds its memory, and runs its waves.
 #pragma once
 
 #include "plan.h"
@@ -9,8 +9,10 @@ namespace ipu {
 
 class Launch {
  public:
-  // `variables` are the tensors of the plan's variables, which the caller has locked.
-  Launch(const Plan& plan, tensorflow::OpKernelContext* context, absl::Span<tensorflow::Tensor* const> variables);
+  // `variables` are the tensors of the plan's variables, which the caller has locked. Those that are
+  // `sparse` may be changed in place while others refer to them.
+  Launch(const Plan& plan, tensorflow::OpKernelContext* context, absl::Span<tensorflow::Tensor* const> variables,
+         absl::Span<const bool> sparse = {});
 
   // Whether the arguments are of the types, shapes and values that the plan was made for.
   bool Bind();
@@ -22,17 +24,23 @@ class Launch {
   tensorflow::TensorShape Shape(const std::vector<Size>& sizes) const;
 
  private:
-  const tensorflow::Tensor& Argument(size_t index) const;
-  absl::Status Allocate(int64_t slot);
-  int64_t Chunks(const Phase& phase) const;
-  absl::Status RunPhase(const Phase& phase, Team& team);
+  using Tensors = absl::InlinedVector<tensorflow::Tensor, 4>;
+  using Arguments = absl::Span<const tensorflow::Tensor* const>;
+
+  int64_t Value(const Size& size) const { return Evaluate(size, symbols_.data()); }
+  void Define(const std::vector<Definition>& definitions);
+  bool Holds(const std::vector<Size>& conditions) const;
+  absl::Status Execute(const Schedule& schedule, Arguments arguments, Team& team, Tensors& tensors, bool* accepted);
+  absl::Status Allocate(const Schedule& schedule, int64_t slot, Tensors& tensors);
+  absl::Status Prepare(int64_t number, tensorflow::Tensor* result);
+  tensorflow::thread::ThreadPool* Pool(const Schedule& schedule) const;
 
   const Plan& plan_;
   tensorflow::OpKernelContext* const context_;
-  const absl::Span<tensorflow::Tensor* const> variables_;
-  absl::InlinedVector<int64_t, 8> symbols_;
-  absl::InlinedVector<char*, 8> bases_;
-  absl::InlinedVector<tensorflow::Tensor, 4> tensors_;
+  const absl::Span<const bool> sparse_;
+  absl::InlinedVector<const tensorflow::Tensor*, 8> arguments_;
+  absl::InlinedVector<int64_t, 32> symbols_;
+  Tensors tensors_;
 };
 
 }  // namespace ipu

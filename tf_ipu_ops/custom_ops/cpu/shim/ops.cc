@@ -23,7 +23,7 @@ class PlannedOp : public OpKernel {
     OP_REQUIRES_OK(construction, ParsePlan(sealed, &plan_));
     bool fits = static_cast<size_t>(num_inputs()) == plan_.inputs.size() + plan_.variables.size() &&
                 static_cast<size_t>(num_outputs()) == plan_.outputs.size();
-    for (int i = 0; fits && i < num_outputs(); ++i) fits = output_type(i) == plan_.slots[plan_.outputs[i].slot].dtype;
+    for (int i = 0; fits && i < num_outputs(); ++i) fits = output_type(i) == plan_.outputs[i].dtype;
     for (int i = plan_.inputs.size(); fits && i < num_inputs(); ++i) fits = input_type(i) == DT_RESOURCE;
     OP_REQUIRES(construction, fits, absl::InvalidArgumentError("The `kernel` attribute was made for other operands."));
   }
@@ -79,6 +79,7 @@ class LockedVariables {
     order_.erase(std::unique(order_.begin(), order_.end()), order_.end());
     for (auto [variable, assigned] : order_) assigned ? variable->mu()->lock() : variable->mu()->lock_shared();
     locked_ = true;
+    for (const auto& variable : held_) sparse.push_back(variable->copy_on_read_mode.load());
     return std::all_of(held_.begin(), held_.end(), [](const auto& variable) { return variable->is_initialized; });
   }
 
@@ -88,6 +89,7 @@ class LockedVariables {
   }
 
   std::vector<Tensor*> tensors;
+  absl::InlinedVector<bool, 16> sparse;
 
  private:
   std::vector<core::RefCountPtr<Var>> held_;
@@ -113,7 +115,7 @@ class RegionOp : public PlannedOp {
   absl::Status RunPlan(OpKernelContext* context, bool* accepted) {
     LockedVariables variables;
     if (!variables.Lock(context, plan_)) return absl::OkStatus();
-    Launch launch(plan_, context, variables.tensors);
+    Launch launch(plan_, context, variables.tensors, variables.sparse);
     if (launch.Bind()) TF_RETURN_IF_ERROR(launch.Run(accepted));
     if (!*accepted) return absl::OkStatus();
     for (size_t i = 0; i < plan_.assigned.size(); ++i) {

@@ -1,9 +1,13 @@
 #include "plan.h"
 
+#include <sys/mman.h>
+
 #include <array>
 #include <cstring>
 #include <random>
+#include <type_traits>
 
+#include "keeper.h"
 #include "tensorflow/core/framework/attr_value.pb.h"
 #include "tensorflow/core/platform/hash.h"
 
@@ -33,28 +37,33 @@ class Reader {
   }
 
  private:
-  void Read(int64_t& x) { x = *next_++; }
+  template <class T>
+  void Read(T& x) {
+    if constexpr (std::is_class_v<T>) {
+      x.Fields(*this);
+    } else {
+      x = static_cast<T>(*next_++);
+    }
+  }
   template <class T>
   void Read(std::vector<T>& items) {
-    int64_t count;
-    Read(count);
-    items.resize(count);
+    items.resize(*next_++);
     for (T& item : items) Read(item);
-  }
-  void Read(Size::Term& x) { (*this)(x.coefficient, x.symbols); }
-  void Read(Size& x) { (*this)(x.constant, x.terms); }
-  void Read(Signature& x) { (*this)(x.dtype, x.flat, x.shape, x.values); }
-  void Read(Slot& x) { (*this)(x.kind, x.dtype, x.size, x.source); }
-  void Read(Result& x) { (*this)(x.slot, x.shape); }
-  void Read(Operand& x) { (*this)(x.slot, x.offset, x.strides); }
-  void Read(Step& x) { (*this)(x.address, x.operands, x.parameters); }
-  void Read(Phase& x) {
-    (*this)(x.grid, x.cycles, x.block, x.granule, x.chunks_symbol, x.chunks_per_thread, x.scratch, x.allocate,
-            x.release, x.checks, x.prologue, x.steps);
   }
 
   const int64_t* next_;
 };
+
+absl::Status Map(const std::string& image, Plan* plan) {
+  const size_t size = image.size() + 1;
+  auto* memory = static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  if (memory == MAP_FAILED) return absl::ErrnoToStatus(errno, "No memory for generated code");
+  plan->image.reset(memory, [size](char* start) { munmap(start, size); });
+  std::memcpy(memory, image.data(), image.size());
+  __builtin___clear_cache(memory, memory + size);
+  if (mprotect(memory, size, PROT_READ | PROT_EXEC)) return absl::ErrnoToStatus(errno, "Generated code may not run");
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -65,9 +74,11 @@ absl::Status ParsePlan(absl::string_view sealed, Plan* plan) {
     tensorflow::AttrValue::ListValue list;
     if (std::memcmp(&seal, sealed.data() + words.size(), kSealBytes) == 0 &&
         list.ParseFromArray(words.data(), words.size())) {
-      Reader read(list.i().data());
-      read(plan->symbols, plan->arena_bytes, plan->inputs, plan->variables, plan->slots, plan->phases, plan->outputs,
-           plan->assigned, plan->constants);
+      int64_t resident;  // The address of an image that stays mapped, or else 0 and the image follows.
+      Reader(list.i().data())(resident, static_cast<PlanRecord&>(*plan));
+      for (size_t i = 0; i < plan->preparations.size(); ++i) plan->keepers.push_back(std::make_shared<Keeper>());
+      if (!resident) return Map(list.s(0), plan);
+      plan->image.reset(reinterpret_cast<const char*>(resident), [](const char*) {});
       return absl::OkStatus();
     }
   }

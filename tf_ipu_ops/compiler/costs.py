@@ -1,0 +1,91 @@
+"""The cost model: what work costs on a machine, and every threshold that the schedule draws from that."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Iterable
+
+from tf_ipu_ops.compiler.machine import Machine
+from tf_ipu_ops.ir import sizes
+from tf_ipu_ops.ir.kernel import WORK_BYTES, Stage
+from tf_ipu_ops.ir.sizes import Dim
+
+CHUNK_CYCLES = 12_000
+"""The least work that is worth handing to another thread."""
+WAKE_CYCLES = 100_000
+"""The least work in a kernel that is worth waking one for."""
+CHUNKS_PER_THREAD = 16
+"""With this many, a thread that is held up delays the others little."""
+REUSE_ROWS = 48
+"""Rows of a product that pay for bringing its weight from a farther cache."""
+RUN_TERMS = 512
+"""The most terms that a product adds one after another, as rounding error grows with their number."""
+STORE_COST = 48
+"""Vector instructions that take about as long as writing a vector to memory and reading it back."""
+LONGEST_FORMULA = 400
+"""Past this cost, a longer formula saves nothing, spills registers, and compiles more than linearly."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """An unknown size counts as `fewest` where a choice needs it to be large, and as `most` where small."""
+
+    machine: Machine
+    fewest: int = sizes.TYPICAL
+    most: int = sizes.TYPICAL
+
+    @classmethod
+    def for_small_examples(cls, machine: Machine) -> Costs:
+        """The guess that there are enough examples for all threads, and that each fits the cache."""
+        return cls(machine, fewest=sizes.TYPICAL * machine.threads)
+
+    @classmethod
+    def for_any_size(cls, machine: Machine) -> Costs:
+        return cls(machine, fewest=1, most=512)
+
+    def few(self, dim: Dim) -> int:
+        return sizes.estimate(dim, self.fewest)
+
+    def many(self, dim: Dim) -> int:
+        return sizes.estimate(dim, self.most)
+
+    def cycles(self, stages: Iterable[Stage]) -> Dim:
+        return sum(stage.work for stage in stages) * (WORK_BYTES // self.machine.target.vector_bytes)
+
+    @property
+    def threads(self) -> int:
+        return self.machine.threads
+
+    @property
+    def resident_bytes(self) -> int:
+        """The most of one tensor that stays in the second-level cache while others stream past it."""
+        return self.machine.l2 // 2
+
+    @property
+    def block_bytes(self) -> int:
+        """Of each tensor in a block, if several must stay in the first-level cache."""
+        return self.machine.l1 // 4
+
+    @property
+    def streamed_block_bytes(self) -> int:
+        """Of each tensor in a block, if no other stage will read it again."""
+        return 2 * self.machine.l1
+
+    @property
+    def small_bytes(self) -> int:
+        """Of a tensor of which every thread may have its own copy."""
+        return self.machine.l2 // 8
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Of all the tensors in a block."""
+        return 4 * self.machine.l2
+
+    @property
+    def uncached_bytes(self) -> int:
+        """Of a result that no cache will keep until it is read."""
+        return self.machine.l3 * 3 // 4
+
+    def imbalance(self, rows: Dim) -> Dim:
+        """Positive if whole rows leave the threads idle for over a fifth of the time."""
+        return sizes.divide_up(rows, self.threads) * self.threads * 4 - rows * 5

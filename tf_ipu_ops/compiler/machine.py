@@ -1,0 +1,56 @@
+"""The one description of the machine that a kernel is scheduled for."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from pathlib import Path
+
+from tf_ipu_ops.compiler import target
+from tf_ipu_ops.compiler.target import Target
+from tf_ipu_ops.ir import dtypes
+
+LINE = 64
+"""The bytes of a cache line."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """The caches are in bytes: the first two of each core, and the last that cores share."""
+
+    target: Target
+    threads: int = 1
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+    l3: int = 32 << 20
+
+    def lanes(self, dtype: str) -> int:
+        return self.target.vector_bytes // dtypes.ITEMSIZE[dtype]
+
+    @property
+    def tile_vectors(self) -> int:
+        """The width of a product's widest register tile."""
+        return self.target.vector_registers // 8
+
+    def tile_rows(self, vectors: int) -> int:
+        """The height of a tile of that width. A quarter of the registers are left for the factors."""
+        return min(8, self.target.vector_registers * 3 // 4 // vectors)
+
+    def panel(self, dtype: str) -> int:
+        """The columns of the widest tile, and so of a packed weight's panels."""
+        return self.tile_vectors * self.lanes(dtype)
+
+
+def host(threads: int) -> Machine:
+    return Machine(target.host(), threads, **_caches())
+
+
+@functools.lru_cache(maxsize=None)
+def _caches() -> dict[str, int]:
+    """Those that Linux lists. The others keep the sizes that are common."""
+    found = {}
+    for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        level, kind = (size.with_name(name).read_text().strip() for name in ("level", "type"))
+        if kind != "Instruction" and level in "123":
+            found[f"l{level}"] = int(size.read_text().strip().rstrip("K")) << 10
+    return {name: size for name, size in found.items() if size}

@@ -1,0 +1,124 @@
+"""Chooses the form of each sum: the order of its loops, and which of them threads may cut.
+
+Cutting a summed loop lets the sum join the phase that makes its terms, and costs a partial result for each thread.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Container, Sequence
+
+from tf_ipu_ops.compiler.costs import Costs
+from tf_ipu_ops.ir import dtypes, sizes
+from tf_ipu_ops.ir.formula import cast, placeholder
+from tf_ipu_ops.ir.kernel import Access, Buffer, Contraction, Map, Stage, Store
+from tf_ipu_ops.ir.views import View
+
+
+def arrange(stage: Stage, costs: Costs, steady: Container[Buffer], whole: Container[Buffer]) -> list[Stage]:
+    """The sums into the buffers `whole` keep no partial results.
+
+    A contraction comes back with its weight as read 1, and as maps if no tile suits it. Its loops are then its rows,
+    its columns and its terms; or, if it sums over rows, those rows and then the result's.
+    """
+    if isinstance(stage, Contraction):
+        return _arranged_product(stage, costs, steady, stage.writes[0].buffer not in whole)
+    return [_arranged_reduction(stage, costs) if isinstance(stage, Map) and any(stage.reductions) else stage]
+
+
+def _arranged_reduction(stage: Map, costs: Costs) -> Map:
+    (write,) = stage.writes
+    reduced = [loop for loop, stride in enumerate(write.strides) if stride == 0]
+    if not reduced:
+        return stage
+    kept = [loop for loop in range(len(stage.loops)) if loop not in reduced]
+    inner = sizes.product(stage.loops[loop] for loop in kept if loop > reduced[0])
+    if costs.many(inner) * dtypes.ITEMSIZE[write.buffer.dtype] > costs.resident_bytes:
+        return stage.reordered(kept + reduced, len(kept)).simplified()
+    is_large = costs.few(write.buffer.bytes) > costs.resident_bytes
+    return dataclasses.replace(stage, divisible=reduced[0]) if is_large and reduced[0] else stage
+
+
+def _arranged_product(stage: Contraction, costs: Costs, steady: Container[Buffer], may_cut: bool) -> list[Stage]:
+    stage = stage.reordered(stage.kept + stage.summed, len(stage.kept)).simplified()
+    kept, summed, (a, b), (out,) = stage.kept, stage.summed, stage.reads, stage.writes
+    if not kept or not summed or out.strides[kept[-1]] != 1:
+        return _as_maps(stage, costs)
+    across = kept.pop()
+    if a.varies(across) and (
+        not b.varies(across) or (len(a.bounds), _count(stage, a)) < (len(b.bounds), _count(stage, b))
+    ):
+        a, b = b, a
+    is_read_once = any(
+        x.strides[across] not in (0, 1) and x.buffer not in steady and all(map(x.varies, kept)) for x in (a, b)
+    )
+    if is_read_once or b.bounds or any(bound.strides[across] != 0 for x in (a, out) for bound in x.bounds):
+        return _as_maps(stage, costs)
+    if a.bounds and a.strides[across] not in (0, 1):
+        return _as_maps(stage, costs)
+    stage = dataclasses.replace(stage, reads=(a, b))
+
+    # Rows go in the order of the largest tensor, so that it need not be stored.
+    largest = max((out, a, b), key=lambda x: costs.many(x.buffer.bytes))
+    if all(largest.strides[loop] != 0 for loop in kept) and not largest.bounds:
+        kept.sort(key=lambda loop: -_spacing(largest, loop, costs))
+    batch = [loop for loop in kept if a.varies(loop) and b.varies(loop)]
+    own = [loop for loop in (*kept, across) if loop not in batch]
+    is_transposed = all(
+        _spacing(x, summed[0], costs) >= _spacing(x, loop, costs) for x in (a, b) for loop in own + summed
+    )
+    result = costs.many(sizes.product(stage.loops[loop] for loop in own)) * dtypes.ITEMSIZE[out.buffer.dtype]
+    is_cached = isinstance(b.buffer.size, int) and costs.many(b.buffer.bytes) <= costs.resident_bytes
+    is_small = result <= (costs.small_bytes // 2 if is_cached else costs.resident_bytes)
+    is_whole = View.of(out, stage.loops).transpose(sorted(stage.kept)).is_whole  # Partial sums replace a whole buffer.
+    is_batch_first = all(_spacing(largest, loop, costs) >= _spacing(largest, summed[0], costs) for loop in batch)
+    if may_cut and is_transposed and is_small and is_whole and is_batch_first and b.buffer not in steady:
+        return [stage.reordered(batch + summed + own, len(batch + summed))]
+    return [stage.reordered([*kept, across, *summed], max(1, len(kept)))]
+
+
+def _count(stage: Stage, x: Access) -> int:
+    """How many loops an operand varies along."""
+    return sum(map(x.varies, range(len(stage.loops))))
+
+
+def _spacing(x: Access, loop: int, costs: Costs) -> int:
+    return abs(costs.many(x.strides[loop]))
+
+
+def _as_maps(stage: Contraction, costs: Costs) -> list[Stage]:
+    (out,), kept, dtype = stage.writes, stage.kept, stage.writes[0].buffer.dtype
+    term = placeholder(0, dtype) * placeholder(1, dtype)
+    if not stage.summed:
+        return [Map(stage.loops, stage.reads, stage.writes, len(stage.loops), stage.origin, (Store((term,)),))]
+    total = View.new("float64", [size if loop in kept else 1 for loop, size in enumerate(stage.loops)])
+    store = Store((cast(term, "float64"),), "add")
+    sum_ = Map(stage.loops, stage.reads, (total.broadcast(stage.loops).access,), 0, stage.origin, (store,))
+    largest = max(stage.reads, key=lambda x: costs.many(x.buffer.bytes))
+    order = sorted(range(len(stage.loops)), key=lambda loop: -_spacing(largest, loop, costs))
+    rounded = Store((cast(placeholder(0, "float64"), dtype),))
+    finish = Map(stage.loops, (total.access,), (out,), 0, stage.origin, (rounded,)).reordered(kept, len(kept))
+    return [_arranged_reduction(sum_.reordered(order, len(order)).simplified(), costs), finish.simplified()]
+
+
+def in_turns(stages: Sequence[Stage], whole: Container[Buffer]) -> tuple[list[Stage], dict[Stage, list[Stage]]]:
+    """Moves each product into `whole` up to its operands, and has the later products that read those wait for it.
+
+    Otherwise one phase would run all of a model's backward pass first, and store what every layer gave.
+    """
+    position = {write.buffer: i for i, stage in enumerate(stages) for write in stage.writes}
+    early = {
+        stage: max((read.buffer for read in stage.reads[:2]), key=lambda buffer: position.get(buffer, -1))
+        for stage in stages
+        if isinstance(stage, Contraction) and stage.writes[0].buffer in whole and stage.epilogue is None
+    }
+    keys = {stage: (position.get(early[stage], -1), 1) if stage in early else (i, 0) for i, stage in enumerate(stages)}
+    ordered = sorted(stages, key=keys.__getitem__)
+    readers: dict[Buffer, list[Stage]] = {}
+    waits: dict[Stage, list[Stage]] = {}
+    for stage in ordered:
+        if stage in early:
+            readers.setdefault(early[stage], []).append(stage)
+        elif isinstance(stage, Contraction) and stage.writes[0].strides[0] != 0:
+            waits[stage] = [other for read in stage.reads[:2] for other in readers.get(read.buffer, ())]
+    return ordered, waits

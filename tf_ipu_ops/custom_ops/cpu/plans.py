@@ -1,0 +1,41 @@
+"""Turns compiled programs into the `kernel` attribute of the shim's ops."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+from typing import NamedTuple, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework import attr_value_pb2
+
+from tf_ipu_ops.compiler import Program, jit, plan_format
+from tf_ipu_ops.custom_ops.cpu import runtime
+
+_resident: dict[bytes, tuple[mmap.mmap, int]] = {}
+
+
+class Linked(NamedTuple):
+    attribute: bytes
+    sources: tuple[str, ...]
+
+
+def link(programs: Sequence[Program], resident: bool = False) -> list[Linked]:
+    """An attribute carries its code, and the op that is made from it frees that.
+
+    TensorFlow keeps eager ops for good, and copies and hashes their attributes on every call. So their code is
+    `resident` instead, and their numbers are packed as varints.
+    """
+    linked = []
+    for record, image, sources in Program.link(programs, _dtype_number):
+        address = _resident.setdefault(image, _resident.get(image) or jit.mapped(image))[1] if resident else 0
+        packed = attr_value_pb2.AttrValue.ListValue(
+            i=plan_format.flatten(record, [address]), s=[image] * (not resident)
+        )
+        linked.append(Linked(runtime.seal(packed.SerializeToString()), sources))
+    return linked
+
+
+@functools.lru_cache(maxsize=None)
+def _dtype_number(dtype: str) -> int:
+    return int(tf.as_dtype(dtype).as_datatype_enum)

@@ -1,0 +1,84 @@
+// Keeps a tensor that was prepared from weights for as long as they are unchanged.
+//
+// TensorFlow copies a tensor before it changes it if anyone else refers to it. So while a reference is
+// held, the same address means the same values.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/types/span.h"
+#include "tensorflow/core/framework/tensor.h"
+
+namespace ipu {
+
+class Keeper {
+ public:
+  using Tensor = tensorflow::Tensor;
+  // A recipe's digest, and then where each source lives: its variable, or else its memory.
+  using Key = absl::InlinedVector<int64_t, 8>;
+
+  // All plans that ask with the same key share one tensor, which goes when the last of them does.
+  absl::Status Get(const Key& key, absl::Span<const Tensor* const> sources,
+                   absl::FunctionRef<absl::Status(Tensor*)> make, Tensor* result) {
+    const std::shared_ptr<Kept> kept = Find(key);
+    std::lock_guard lock(kept->mutex);
+    bool is_current = kept->sources.size() == sources.size();
+    for (size_t i = 0; is_current && i < sources.size(); ++i) is_current = kept->sources[i].data() == sources[i]->data();
+    if (is_current) {
+      kept->misses = 0;
+      *result = kept->result;
+      return absl::OkStatus();
+    }
+    kept->sources.clear();
+    kept->result = Tensor();
+    TF_RETURN_IF_ERROR(make(result));
+    // A reference costs each update a copy, so weights that change between all calls are seldom held.
+    if (++kept->misses <= kPatience || kept->misses % kRetry == 0) {
+      for (const Tensor* source : sources) kept->sources.push_back(*source);
+      kept->result = *result;
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  static constexpr int64_t kPatience = 3, kRetry = 8;
+
+  struct Kept {
+    std::mutex mutex;
+    std::vector<Tensor> sources;
+    Tensor result;
+    int64_t misses = 0;
+  };
+
+  struct Registry {
+    std::mutex mutex;
+    std::map<Key, std::weak_ptr<Kept>> entries;
+  };
+
+  std::shared_ptr<Kept> Find(const Key& key) {
+    static Registry& registry = *new Registry;  // Never destroyed: ops may outlive static objects.
+    std::lock_guard lock(mutex_);
+    if (kept_ && key == key_) return kept_;
+    kept_ = nullptr;
+    std::lock_guard registered(registry.mutex);
+    std::weak_ptr<Kept>& entry = registry.entries[key_ = key];
+    if ((kept_ = entry.lock())) return kept_;
+    entry = kept_ = std::shared_ptr<Kept>(new Kept, [key](Kept* kept) {
+      delete kept;
+      std::lock_guard registered(registry.mutex);
+      const auto found = registry.entries.find(key);
+      if (found != registry.entries.end() && found->second.expired()) registry.entries.erase(found);
+    });
+    return kept_;
+  }
+
+  std::mutex mutex_;
+  Key key_;
+  std::shared_ptr<Kept> kept_;
+};
+
+}  // namespace ipu

@@ -1,0 +1,162 @@
+#include "wave.h"
+
+#include <cstdlib>
+#include <mutex>
+
+namespace ipu {
+namespace {
+
+using StepFunction = void (*)(char* const* operands, const int64_t* parameters, int64_t rows, int64_t columns);
+
+constexpr int64_t kLine = 64;
+constexpr int64_t kKeptScratchBytes = 16 << 20;
+constexpr int kCoordinates = 2 + kGridRank;  // The slab, the panel, and the grid's axes.
+
+int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Each thread keeps its scratch memory, so that it is still in cache at the next call.
+struct Scratch {
+  char* data = nullptr;
+  int64_t bytes = 0;
+
+  void Resize(int64_t wanted) {
+    std::free(data);
+    data = static_cast<char*>(std::aligned_alloc(kLine, wanted));
+    bytes = data ? wanted : 0;
+  }
+  ~Scratch() { std::free(data); }
+};
+
+// An operand with its sizes evaluated. Its address is linear in the block's coordinates.
+struct Address {
+  intptr_t base, in_scratch;
+  int64_t strides[kCoordinates];
+};
+
+// A phase with its sizes evaluated.
+class SizedPhase {
+ public:
+  SizedPhase(const Plan& plan, const Phase& phase, const int64_t* symbols, char* const* bases)
+      : plan_(plan), phase_(phase) {
+    const auto value = [&](const Size& size) { return Evaluate(size, symbols); };
+    for (size_t axis = 0; axis < phase.grid.size(); ++axis) rows_ *= grid_[axis] = value(phase.grid[axis]);
+    unit_ = value(phase.unit), block_ = value(phase.block), slabs_ = value(phase.slabs);
+    columns_ = value(phase.columns), panels_ = DivideUp(columns_, phase.panel), chunks_ = value(phase.chunks);
+    absl::InlinedVector<int64_t, 8> places;
+    for (const Size& size : phase.scratch) {
+      places.push_back(scratch_bytes_);
+      scratch_bytes_ += (DivideUp(value(size), kLine) + 1) * kLine;  // The extra line staggers cache sets.
+    }
+    for (const auto* steps : {&phase.prologue, &phase.steps}) {
+      prologue_addresses_ = addresses_.size(), prologue_parameters_ = parameters_.size();
+      for (const Step& step : *steps) {
+        widest_ = std::max(widest_, step.operands.size());
+        for (const Size& size : step.parameters) parameters_.push_back(value(size));
+        for (const Operand& operand : step.operands) {
+          const bool in_scratch = operand.slot < 0;
+          const intptr_t base = in_scratch ? places[~operand.slot] : reinterpret_cast<intptr_t>(bases[operand.slot]);
+          Address& address = addresses_.emplace_back(Address{base + value(operand.offset), in_scratch ? -1 : 0, {}});
+          for (size_t i = 0; i < operand.strides.size(); ++i) address.strides[i] = value(operand.strides[i]);
+        }
+      }
+    }
+  }
+
+  int64_t chunks() const { return chunks_; }
+
+  // False if there is no memory for its scratch buffers.
+  bool RunChunk(int64_t chunk) const {
+    static thread_local Scratch scratch;
+    if (scratch.bytes < scratch_bytes_) scratch.Resize(scratch_bytes_);
+    if (scratch.bytes < scratch_bytes_) return false;
+    const int64_t pieces = slabs_ * panels_, end = (chunk + 1) * pieces / chunks_;
+    for (int64_t piece = chunk * pieces / chunks_; piece < end; ++piece) {
+      RunPiece(piece / panels_, piece % panels_, reinterpret_cast<intptr_t>(scratch.data));
+    }
+    if (scratch.bytes > kKeptScratchBytes) scratch.Resize(kLine);
+    return true;
+  }
+
+ private:
+  void RunPiece(int64_t slab, int64_t panel, intptr_t scratch) const {
+    absl::InlinedVector<char*, 128> pointers(widest_);
+    int64_t at[kCoordinates] = {slab, panel};
+    const int64_t columns = std::min(phase_.panel, columns_ - panel * phase_.panel);
+    auto run = [&](const std::vector<Step>& steps, const Address* address, const int64_t* parameter, int64_t rows) {
+      for (const Step& step : steps) {
+        for (size_t n = 0; n < step.operands.size(); ++n, ++address) {
+          intptr_t pointer = address->base + (scratch & address->in_scratch);
+          for (int i = 0; i < kCoordinates; ++i) pointer += at[i] * address->strides[i];
+          pointers[n] = reinterpret_cast<char*>(pointer);
+        }
+        const char* code = plan_.image.get() + plan_.functions[step.function];
+        reinterpret_cast<StepFunction>(code)(pointers.data(), parameter, rows, columns);
+        parameter += step.parameters.size();
+      }
+    };
+    run(phase_.prologue, addresses_.data(), parameters_.data(), 1);
+    const int64_t units = DivideUp(rows_, unit_), end = std::min(rows_, (slab + 1) * units / slabs_ * unit_);
+    const int last = std::max<int>(phase_.grid.size(), 1) - 1;
+    for (int64_t row = slab * units / slabs_ * unit_; row < end;) {
+      int64_t rest = row;
+      for (int axis = last; axis > 0; --axis) at[2 + axis] = rest % grid_[axis], rest /= grid_[axis];
+      at[2] = rest;
+      const int64_t count = std::min({block_, end - row, grid_[last] - at[2 + last]});
+      run(phase_.steps, addresses_.data() + prologue_addresses_, parameters_.data() + prologue_parameters_, count);
+      row += count;
+    }
+  }
+
+  const Plan& plan_;
+  const Phase& phase_;
+  int64_t grid_[kGridRank] = {1}, rows_ = 1, unit_, block_, slabs_, columns_, panels_, chunks_, scratch_bytes_ = 0;
+  absl::InlinedVector<Address, 8> addresses_;
+  absl::InlinedVector<int64_t, 16> parameters_;
+  size_t widest_ = 0, prologue_addresses_ = 0, prologue_parameters_ = 0;
+};
+
+// While it is on, the caller runs every chunk itself, and notes for each wave how many phases it has, how
+// many chunks each of those has, and then the nanoseconds of each chunk.
+struct Stopwatch {
+  std::atomic<bool> on{false};
+  std::mutex mutex;
+  std::vector<int64_t> notes;
+
+  void Run(absl::Span<const int64_t> counts, Team::Job job) {
+    std::lock_guard lock(mutex);
+    notes.push_back(counts.size());
+    notes.insert(notes.end(), counts.begin(), counts.end());
+    Team(nullptr).Run(counts, [&](int64_t phase, int64_t chunk) {
+      const auto start = std::chrono::steady_clock::now();
+      job(phase, chunk);
+      notes.push_back((std::chrono::steady_clock::now() - start) / std::chrono::nanoseconds(1));
+    });
+  }
+};
+Stopwatch& stopwatch = *new Stopwatch;
+
+}  // namespace
+
+absl::Status RunWave(const Plan& plan, const Wave& wave, const int64_t* symbols, char* const* bases, Team& team) {
+  absl::InlinedVector<SizedPhase, 2> phases;
+  absl::InlinedVector<int64_t, 8> counts;
+  phases.reserve(wave.phases.size());
+  for (const Phase& phase : wave.phases) counts.push_back(phases.emplace_back(plan, phase, symbols, bases).chunks());
+  std::atomic<bool> out_of_memory{false};
+  const auto job = [&](int64_t phase, int64_t chunk) {
+    if (!phases[phase].RunChunk(chunk)) out_of_memory = true;
+  };
+  stopwatch.on ? stopwatch.Run(counts, job) : team.Run(counts, job);
+  if (out_of_memory) return absl::ResourceExhaustedError("Out of memory for a kernel's scratch space.");
+  return absl::OkStatus();
+}
+
+}  // namespace ipu
+
+// Starting it forgets the earlier notes. Gives the address of the notes and their number.
+extern "C" __attribute__((visibility("default"))) void ipu_stopwatch(int64_t on, int64_t notes[2]) {
+  std::lock_guard lock(ipu::stopwatch.mutex);
+  if ((ipu::stopwatch.on = on)) ipu::stopwatch.notes.clear();
+  notes[0] = reinterpret_cast<int64_t>(ipu::stopwatch.notes.data());
+  notes[1] = ipu::stopwatch.notes.size();
+}

@@ -19,9 +19,9 @@ demo: setup
 test: setup
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 
-# The layers and functions on Keras 2.
+# The layers, the functions and Keras's calls on Keras 2.
 test-tf-keras: setup
-	TF_USE_LEGACY_KERAS=1 $(BIN)/python -m pytest tests/layers tests/test_functions.py $(ARGS)
+	TF_USE_LEGACY_KERAS=1 $(BIN)/python -m pytest tests/layers tests/test_functions.py tests/keras_calls/test_same.py $(ARGS)
 
 test-ipu: setup
 	UV=$(UV) REFERENCE_PYTHON=$(BIN)/python tests/ipu/run $(ARGS)

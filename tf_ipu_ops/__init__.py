@@ -24,10 +24,11 @@ if not _is_command_line():
     from tf_ipu_ops import formulas, functions, layers
     from tf_ipu_ops.custom_ops.cpu.runtime import SlowPathWarning
     from tf_ipu_ops.functions import elementwise
-    from tf_ipu_ops.grappler import PassFailedWarning, disable, enable, enabled, optimize
+    from tf_ipu_ops.grappler import PassFailedWarning, optimize
     from tf_ipu_ops.reporting.explain import explain
     from tf_ipu_ops.reporting.report import reports
     from tf_ipu_ops.strategy import IPUStrategy
+    from tf_ipu_ops.switch import disable, enable, enabled
 
     globals().update(functions.FUNCTIONS)
     __all__ = [

@@ -163,6 +163,9 @@ def _race(call: Call, options: dict[str, bool], seconds: float) -> str:
 def run(argv: Sequence[str]) -> int:
     given = _Flags()
     given.define_pass_options()
+    flags.DEFINE_bool(
+        "keras", True, "Speed up Keras's fit, evaluate and predict around their steps.", flag_values=given
+    )
     flags.DEFINE_bool("reports", False, "Print each function's whole report, not one line.", flag_values=given)
     given.set_gnu_getopt(False)  # What follows the script is the script's.
     script, *arguments = given.parse(argv, "SCRIPT [ARGS...]")
@@ -170,7 +173,7 @@ def run(argv: Sequence[str]) -> int:
         raise _UsageError(f"There is no script at {script}.")
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise _UsageError("It reaches the script through PYTHONPATH and `site`, which -E, -I and -S switch off.")
-    launch.become([script, *arguments], given.pass_options(), whole_reports=given.reports)
+    launch.become([script, *arguments], {**given.pass_options(), "keras": given.keras}, whole_reports=given.reports)
 
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], int]] = {

@@ -17,7 +17,7 @@ from tensorflow.python.data.ops import iterator_ops
 from tensorflow.python.distribute import device_util, distribute_lib
 from tensorflow.python.eager import context, core, def_function, execute
 from tensorflow.python.framework import function_def_to_graph, ops
-from tensorflow.python.ops import gen_array_ops, resource_variable_ops
+from tensorflow.python.ops import gen_array_ops, gen_resource_variable_ops, resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
 pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")  # In 2.6 a function hides the module.
@@ -167,6 +167,19 @@ def call_when_read(variable: Any, callback: Callable[[], None]) -> Any:
     if type(variable) is resource_variable_ops.ResourceVariable:
         variable.__class__, variable._on_read = _ObservedVariable, callback
     return variable
+
+
+def is_plain_variable(variable: object) -> bool:
+    """Whether `variable` is one tensor on one device, which `assign_variable` may set."""
+    return type(variable) in (ResourceVariable, _ObservedVariable, polymorphic_function.UnliftedInitializerVariable)
+
+
+VariableSpec = resource_variable_ops.VariableSpec
+assign_variable = gen_resource_variable_ops.assign_variable_op
+
+
+def is_default_strategy(strategy: Any) -> bool:
+    return type(strategy) is distribute_lib._DefaultDistributionStrategy
 
 
 def graphcore() -> Any:

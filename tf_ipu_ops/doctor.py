@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tabulate import tabulate
 
-from tf_ipu_ops import cache, compat, functions
+from tf_ipu_ops import cache, compat, functions, keras_calls
 from tf_ipu_ops.compiler import target
 from tf_ipu_ops.custom_ops.cpu import build, runtime
 from tf_ipu_ops.custom_ops.poplar import build as poplar_build
@@ -74,6 +74,13 @@ def _gpu() -> str:
     return f"{counted(count, 'GPU')}. Ops placed there run in their stock form." if count else "None."
 
 
+def _keras() -> str:
+    return "\n".join(
+        f"fit, evaluate and predict of {package} are {f'left alone, as {obstacle}' if obstacle else 'sped up.'}"
+        for package, obstacle in keras_calls.findings().items()
+    )
+
+
 def _cache() -> str:
     try:
         if not os.access(cache.directory(), os.W_OK):
@@ -118,6 +125,7 @@ _CHECKS: dict[str, Callable[[], str]] = {
     "CPU": check_cpu,
     "IPU": _ipu,
     "GPU": _gpu,
+    "Keras": _keras,
     "Cache": _cache,
     "Drawing": _drawing,
     "Self-test": _self_test,

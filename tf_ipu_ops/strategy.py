@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
-from tf_ipu_ops import compat, grappler
+from tf_ipu_ops import compat, grappler, keras_calls, switch
 from tf_ipu_ops.grappler.options import Options
 
 _GRAPHCORE_ARGUMENTS = ("ipu_device", "cpu_device", "enable_dataset_iterators", "enable_keras_extensions")
@@ -42,10 +42,12 @@ class IPUStrategy(tf.distribute.Strategy):
         self._pass_arguments = {name: value for name, value in options.items() if name not in _GRAPHCORE_ARGUMENTS}
         self.options = Options.parse("IPUStrategy", self._pass_arguments)
         super().__init__(_HostExtended(self))
+        if self.options.keras:
+            keras_calls.add_strategy(self)
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[IPUStrategy]:
-        with super().scope(), grappler.enabled(**self._pass_arguments):
+        with super().scope(), switch.enabled(**self._pass_arguments):
             yield self
 
 

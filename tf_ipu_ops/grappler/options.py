@@ -21,6 +21,8 @@ class Options:
     patterns: frozenset[str] = frozenset(PATTERNS)
     inplace_priorities: Mapping[str, float] = dataclasses.field(default_factory=dict)
     """By variant or by node name. A priority of 0 or less rules a choice out."""
+    keras: bool = True
+    """Whether Keras's calls are sped up around their steps. The pass does not read it."""
 
     def priority(self, variant: str, default: float, names: Sequence[str]) -> float:
         """The priority of a choice that covers the nodes `names`. A key may be any run of a name's scopes."""
@@ -35,12 +37,12 @@ class Options:
         unknown = {name: value for name, value in given.items() if name not in names}
         if unknown:
             raise TypeError(f"{caller} takes the options {', '.join(names)}. Received: {unknown}")
-        for name in ("fuse", "inplace"):
+        for name in ("fuse", "inplace", "keras"):
             if not isinstance(given.get(name, True), bool):
                 raise TypeError(f"{caller} needs True or False for `{name}`. Received: {given[name]!r}")
         patterns = _patterns(caller, given.get("patterns"))
         priorities = _priorities(caller, given.get("inplace_priorities"))
-        return cls(given.get("fuse", True), given.get("inplace", True), patterns, priorities)
+        return cls(given.get("fuse", True), given.get("inplace", True), patterns, priorities, given.get("keras", True))
 
 
 PACKAGE_OPS_ONLY = Options(fuse=False, inplace=False, patterns=frozenset())

@@ -8,6 +8,7 @@ import json
 import os
 import uuid
 
+from tf_ipu_ops import switch
 from tf_ipu_ops.custom_ops.cpu import runtime
 from tf_ipu_ops.grappler import control
 from tf_ipu_ops.grappler.record import Record
@@ -39,7 +40,7 @@ def start(path: str, settings: str) -> None:
 
     os.register_at_fork(after_in_child=recent.clear)
     control.observers.append(note_at_once)
-    control.enable(**options)
+    switch.enable(**options)
     problem = runtime.unavailable_reason()
     if problem:
         journal.note_problem(path, problem)

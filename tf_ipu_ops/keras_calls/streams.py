@@ -1,0 +1,91 @@
+"""The batches of a generator or a `PyDataset`, without the way through `tf.data` and back into Python."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import threading
+from typing import Any, Callable, Iterator
+
+import tensorflow as tf
+
+from tf_ipu_ops.keras_calls.source import Source, SourceIterator
+
+_AHEAD = 4
+"""Batches that are loaded while a step runs."""
+
+
+class Stream(Source):
+    """Python's batches as tensors.
+
+    Args:
+        dataset: Keras's pipeline for them, whose elements are dense tensors.
+        batches: Starts a pass over them.
+        pipeline_of: Builds Keras's pipeline over the batches of another such function.
+        loads_ahead: Whether to run `batches` on a thread of its own, as that pipeline would.
+    """
+
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        batches: Callable[[], Iterator[Any]],
+        pipeline_of: Callable[[Callable[[], Iterator[Any]]], tf.data.Dataset],
+        loads_ahead: bool,
+    ) -> None:
+        super().__init__(lambda: dataset)
+        self.element_spec = dataset.element_spec
+        self._batches, self._pipeline_of, self._loads_ahead = batches, pipeline_of, loads_ahead
+
+    def start(self) -> SourceIterator:
+        return SourceIterator(self, _ahead(self._tensors()) if self._loads_ahead else self._tensors())
+
+    def _tensors(self) -> Iterator[Any]:
+        """Whatever goes wrong is put through Keras's pipeline, so that the error is the one that it raises."""
+        for batch in self._caught():
+            try:
+                tensors = tf.nest.map_structure(_converted, batch, self.element_spec)
+            except Exception:
+                tensors = None
+            yield next(iter(self._pipeline_of(_replay(batch)))) if tensors is None else tensors
+
+    def _caught(self) -> Iterator[Any]:
+        try:
+            for batch in self._batches():  # noqa: UP028 - `yield from` would close the user's generator with this one.
+                yield batch
+        except Exception as error:
+            yield error
+
+
+def is_dense(dataset: tf.data.Dataset) -> bool:
+    return all(type(spec) is tf.TensorSpec for spec in tf.nest.flatten(dataset.element_spec))
+
+
+def _converted(x: Any, spec: tf.TensorSpec) -> tf.Tensor:
+    spec.shape.assert_is_compatible_with(x.shape)
+    return tf.convert_to_tensor(x, spec.dtype)
+
+
+def _replay(batch: Any) -> Callable[[], Iterator[Any]]:
+    def batches() -> Iterator[Any]:
+        if isinstance(batch, Exception):
+            raise batch
+        yield batch
+
+    return batches
+
+
+def _ahead(batches: Iterator[Any]) -> Iterator[Any]:
+    loaders: list[threading.Thread] = []
+    pool = concurrent.futures.ThreadPoolExecutor(
+        1, "tf_ipu_ops batches", lambda: loaders.append(threading.current_thread())
+    )
+    pending = collections.deque(pool.submit(next, batches, None) for _ in range(_AHEAD))
+    try:
+        while (batch := pending.popleft().result()) is not None:
+            pending.append(pool.submit(next, batches, None))
+            yield batch
+    finally:
+        for future in pending:
+            future.cancel()
+        # The user may go on with the generator, so wait for its load, unless the collector got here from within it.
+        pool.shutdown(wait=threading.current_thread() not in loaders)

@@ -8,9 +8,11 @@ from typing import Any, Mapping
 import numpy as np
 import tensorflow as tf
 
-from tf_ipu_ops import compat, functions
-from tf_ipu_ops.custom_ops import operands
+from tf_ipu_ops import compat
+from tf_ipu_ops.custom_ops import calling, operands
 from tf_ipu_ops.ops import Op
+
+register_with_keras = compat.keras.utils.register_keras_serializable("tf_ipu_ops")
 
 
 class OpLayer(compat.keras.layers.Layer):
@@ -24,7 +26,7 @@ class OpLayer(compat.keras.layers.Layer):
 
     @compat.skip_autograph
     def call(self, inputs: Any) -> Any:
-        return functions.call(self.op, self._operands(self._listed(inputs), np.asarray))
+        return calling.call(self.op, self._operands(self._listed(inputs), np.asarray))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         nested = isinstance(input_shape, (list, tuple)) and input_shape and np.iterable(input_shape[0])

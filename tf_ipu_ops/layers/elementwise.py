@@ -6,13 +6,13 @@ from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from tf_ipu_ops import functions, ops
+from tf_ipu_ops import ops
 from tf_ipu_ops.custom_ops import operands, stored_op
-from tf_ipu_ops.layers.base import OpLayer
+from tf_ipu_ops.layers.base import OpLayer, register_with_keras
 from tf_ipu_ops.ops import Op
 
 
-@functions.register_with_keras
+@register_with_keras
 class Elementwise(OpLayer):
     """Applies a formula to a tensor, or to a list of them. It is saved as data, and loads without the formula's code.
 

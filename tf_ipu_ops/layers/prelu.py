@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from tf_ipu_ops import compat, functions, ops
+from tf_ipu_ops import compat, ops
 from tf_ipu_ops.compat import keras
+from tf_ipu_ops.custom_ops import calling
+from tf_ipu_ops.layers.base import register_with_keras
 
 
-@functions.register_with_keras
+@register_with_keras
 class PReLU(keras.layers.Layer):
     """x where x > 0, else alpha * x, with `alpha` learned. Its arguments and weights are those of Keras's PReLU.
 
@@ -52,7 +54,7 @@ class PReLU(keras.layers.Layer):
 
     @compat.skip_autograph
     def call(self, inputs: Any) -> Any:
-        return functions.call(ops.FUNCTIONS["prelu"], [inputs, self.alpha])
+        return calling.call(ops.FUNCTIONS["prelu"], [inputs, self.alpha])
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

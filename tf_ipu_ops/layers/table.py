@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any, Mapping
 
-from tf_ipu_ops import functions, ops
-from tf_ipu_ops.layers.base import OpLayer
+from tf_ipu_ops import ops
+from tf_ipu_ops.layers.base import OpLayer, register_with_keras
 from tf_ipu_ops.ops import Op
 
 _ARGUMENT_NAMES = {("Pow", "y"): "exponent"}
@@ -51,7 +51,7 @@ def _layer_class(op: Op) -> type:
         "get_config": get_config,
         **{name: argument(name) for name in defaults},
     }
-    return functions.register_with_keras(type(OpLayer)(op.name, (OpLayer,), namespace))  # type: ignore[misc]
+    return register_with_keras(type(OpLayer)(op.name, (OpLayer,), namespace))  # type: ignore[misc]
 
 
 _by_op = {op: _layer_class(op) for op in dict.fromkeys(ops.FUNCTIONS.values())}

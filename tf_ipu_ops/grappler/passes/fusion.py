@@ -11,14 +11,14 @@ from typing import Sequence
 from tf_ipu_ops import compiler
 from tf_ipu_ops.compiler import Machine, machine
 from tf_ipu_ops.compiler.schedule.memory import Memory
-from tf_ipu_ops.grappler.analysis import costs, inference, regions
+from tf_ipu_ops.grappler.analysis import costs, inference, reasons, regions
 from tf_ipu_ops.grappler.analysis.inference import Analysis
 from tf_ipu_ops.grappler.analysis.weights import Weights
 from tf_ipu_ops.grappler.graph import Graph, Node, Output
 from tf_ipu_ops.grappler.lowering import Declined, Lowering
 from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
-from tf_ipu_ops.grappler.record import Record, Refusal
+from tf_ipu_ops.grappler.record import Record
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import Buffer, Kernel
 from tf_ipu_ops.ir.views import View
@@ -58,9 +58,7 @@ def fuse(graph: Graph, options: Options, record: Record) -> None:
         found = regions.find_regions(graph, analysis, analysis.branches)
     else:
         found = [[node] for node in analysis.stages if isinstance(node, MarkedNode) and not node.is_pattern]
-    for node, reason in analysis.refusals.items():
-        if node.op not in costs.FREE_OPS and (options.fuse or isinstance(node, MarkedNode)):
-            record.declined.append(Refusal(node.name, reason))
+    record.declined += reasons.refused_nodes(graph, analysis, package_ops_only=not options.fuse)
 
     kernels: dict[Node, Node] = {}
     outputs: dict[Output, Output] = {}
@@ -70,7 +68,7 @@ def fuse(graph: Graph, options: Options, record: Record) -> None:
             costs.require_gain(members, analysis)
             node = _kernel_node(graph, members, analysis, weights, host)
         except Declined as refusal:
-            record.declined.extend(Refusal(node.name, str(refusal)) for node in members if analysis.stages[node])
+            record.declined += reasons.refused_region(members, analysis, str(refusal))
             continue
         kernels.update(dict.fromkeys(members, node))
         outputs.update({x: node.output(i) for i, x in enumerate(node.results)})
@@ -97,7 +95,11 @@ def _kernel_node(
 
     results = []
     for member in members:
-        for i, result in enumerate(b.lower(member, view)):
+        try:
+            lowered = b.lower(member, view)
+        except Declined as refusal:
+            raise Declined(f"its kernel was to hold {member.name} ({member.op}), and there {refusal}") from None
+        for i, result in enumerate(lowered):
             views[member.output(i)] = result
             if not inside.issuperset(analysis.consumers.get(member.output(i), ())):
                 results.append(member.output(i))

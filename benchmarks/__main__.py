@@ -1,6 +1,6 @@
 """Usage: python -m benchmarks SUITE... [--only CASE,...] [--seconds S]
 
-SUITE is kernels, models, fit, predict, memory, first_call, new_batch, pass_time, sweep, burgers, ops, or all.
+SUITE is kernels, models, fit, predict, memory, first_call, new_batch, fallback, pass_time, sweep, burgers, ops, or all.
 Results accumulate in a JSON file. `python -m benchmarks docs` writes them into the pages under docs/.
 """
 
@@ -22,7 +22,7 @@ from benchmarks.suite import Suite, figure, matches
 
 SUITES = (
     *("kernels", "models", "fit", "predict", "memory", "first_call"),
-    *("new_batch", "pass_time", "sweep", "burgers", "ops"),
+    *("new_batch", "fallback", "pass_time", "sweep", "burgers", "ops"),
 )
 ROOT = Path(__file__).parents[1]
 

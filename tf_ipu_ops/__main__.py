@@ -100,12 +100,13 @@ def build(argv: Sequence[str]) -> int:
 def explain_model(argv: Sequence[str]) -> int:
     _import_tensorflow()
     from tf_ipu_ops import layers  # noqa: F401  A .keras file may name them.
+    from tf_ipu_ops.grappler.options import Options
     from tf_ipu_ops.reporting import summary
-    from tf_ipu_ops.reporting.explain import UNKNOWN_SIZE, as_call, explain
+    from tf_ipu_ops.reporting.explain import UNKNOWN_SIZE, as_call, explain_call
 
     given = _Flags()
     given.define_pass_options()
-    flags.DEFINE_integer("batch", UNKNOWN_SIZE, "The batch size, if the model leaves it open.", 1, flag_values=given)
+    flags.DEFINE_integer("batch", UNKNOWN_SIZE, "The batch size to time, if it is open.", 1, flag_values=given)
     flags.DEFINE_bool("all", False, "Print every row of the tables.", flag_values=given)
     flags.DEFINE_integer("source", None, "Print the generated code of this kernel instead.", 0, flag_values=given)
     flags.DEFINE_string("json", None, "Write the report to this file.", flag_values=given)
@@ -115,9 +116,8 @@ def explain_model(argv: Sequence[str]) -> int:
     flags.DEFINE_float("seconds", 3, "How long to spend on timing.", 0, flag_values=given)
     (path,) = given.parse(argv, "MODEL")
     try:
-        call = as_call(path, batch=given.batch)
-        report = explain(call.function, *call.args, **given.pass_options())
-        report.function = call.name
+        call = as_call(path)
+        report = explain_call(call, Options.parse("explain", given.pass_options()))
         if given.source is None:
             print(report.table(None) if given.all else report)
         elif given.source < len(report.kernels):
@@ -128,24 +128,25 @@ def explain_model(argv: Sequence[str]) -> int:
             Path(given.json).write_text(report.to_json())
         if given.draw:
             report.draw(given.draw, given.only)
+        if given.time:
+            print(f"\n{_race(call, given.batch, given.pass_options(), given.seconds)}")
     except (OSError, ValueError) as error:
         raise _UsageError(error) from None
-    if given.time:
-        print(f"\n{_race(call, given.pass_options(), given.seconds)}")
     return 0
 
 
-def _race(call: Call, options: dict[str, bool], seconds: float) -> str:
+def _race(call: Call, batch: int, options: dict[str, bool], seconds: float) -> str:
     import tensorflow as tf
 
     from tf_ipu_ops import grappler, timing
 
     forms = {
-        "stock": tf.function(call.function),
-        "XLA": tf.function(call.function, jit_compile=True),
-        "the pass": grappler.optimize(call.function, **options),
+        "stock": tf.function(call.function, input_signature=call.args),
+        "XLA": tf.function(call.function, input_signature=call.args, jit_compile=True),
+        "the pass": grappler.optimize(call.function, input_signature=call.args, **options),
     }
-    calls = {name: functools.partial(function, *call.args) for name, function in forms.items()}
+    examples = call.examples(batch)
+    calls = {name: functools.partial(function, *examples) for name, function in forms.items()}
     lines = []
     try:
         calls["XLA"]()

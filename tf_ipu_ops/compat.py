@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
+import traceback
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
@@ -242,6 +243,13 @@ def decorate(function: Callable[..., Any], around: Callable[..., Any]) -> Any:
 def is_tf_function(function: object) -> bool:
     """Whether `function` is a tf.function that can be traced again."""
     return isinstance(function, tf.__internal__.function.Function)
+
+
+def forget_unfinished_first_traces() -> None:
+    """Lets each tf.function whose first trace is on this thread's stack make variables again, once that has failed."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is def_function.Function._initialize.__code__:
+            frame.f_locals["self"]._variable_creation_config = frame.f_locals["self"]._stateful_fn = None
 
 
 def replace_input(node: tf.Operation, index: int, tensor: tf.Tensor) -> None:

@@ -63,7 +63,7 @@ def test_model_with_named_inputs_of_two_types():
     ids, dense = keras.Input((None,), dtype="int32", name="ids"), keras.Input((8,), name="dense")
     pooled = keras.layers.GlobalAveragePooling1D()(keras.layers.Embedding(10, 8)(ids))
     model = keras.Model({"ids": ids, "dense": dense}, keras.layers.Dense(8, "tanh", name="mix")(pooled * dense))
-    (inputs,) = as_call(model, batch=5).args
+    (inputs,) = as_call(model).examples(batch=5)
     assert {name: tuple(x.shape) for name, x in inputs.items()} == {"ids": (5, 32), "dense": (5, 8)}
     assert "mix" in fused_layers(explain(model))
 
@@ -99,7 +99,10 @@ def test_export(tmp_path):
         (lambda folder: [folder], ValueError, "saved_model.pb"),
         (lambda folder: [small_model(), X, Y], ValueError, "not compiled"),
         (lambda folder: [keras.Sequential([keras.layers.Dense(1)])], ValueError, "example input"),
-        (lambda folder: [chain, tf.TensorSpec(None)], ValueError, "unknown rank"),
+        (lambda folder: [lambda x: x.numpy(), X], ValueError, r"cannot trace <lambda>.*numpy.*reports\(\)"),
+        (lambda folder: [small_model().predict, X], ValueError, r"cannot trace predict.*reports\(\)"),
+        (lambda folder: [lambda x: object(), X], ValueError, r"cannot trace <lambda>.*reports\(\)"),
+        (lambda folder: [tf.function(chain).get_concrete_function(X), X[:, :3]], ValueError, r"needs the shape"),
     ],
 )
 def test_bad_input(tmp_path, make_args, error, message):
@@ -123,3 +126,110 @@ def test_a_call_that_xla_compiles_is_declined_with_that_reason():
     report = explain(tf.function(lambda x: tf.tanh(x) * x, jit_compile=True), tf.ones(8))
     assert not report.kernels
     assert ["jit_compile=True" in refusal.reason for refusal in report.declined] == [True]
+
+
+def test_an_input_of_unknown_rank_cannot_be_made_up():
+    with pytest.raises(ValueError, match="unknown rank"):
+        as_call(chain, [tf.TensorSpec(None)]).examples()
+
+
+def outline(report):
+    return (
+        sorted(op for kernel in report.kernels for _, op in kernel.members if op not in ("Identity", "NoOp")),
+        sorted(refusal.reason.split()[-1] for refusal in report.declined),
+        [node.attr["_output_shapes"] for node in report.original_graph_def.node if node.op == "_Arg"],
+        pytest.approx(report.stock_share),
+    )
+
+
+@pytest.mark.parametrize(
+    "form", ["function", "spec", "concrete", "restored", "signature", "folder", "folder and input"]
+)
+def test_it_describes_the_graph_that_is_served_with_its_sizes_open(form, tmp_path):
+    def serve(x):
+        """The rank of what is squeezed is known only if the sizes are."""
+        return chain(tf.squeeze(chain(x)))
+
+    module, spec = tf.Module(), tf.TensorSpec((None, None), name="x")
+    module.serve = tf.function(serve, input_signature=[spec])
+    tf.saved_model.save(module, str(tmp_path), module.serve)
+    loaded = tf.saved_model.load(str(tmp_path))
+    with grappler.enabled():
+        loaded.signatures["serving_default"](x=tf.constant(X))
+    served = outline(reports()[-1])
+    args = {
+        "function": [module.serve, X],
+        "spec": [serve, spec],
+        "concrete": [module.serve.get_concrete_function(), X],
+        "restored": [loaded.serve, X],
+        "signature": [loaded.signatures["serving_default"], X],
+        "folder": [tmp_path],
+        "folder and input": [tmp_path, X],
+    }[form]
+    assert outline(explain(*args)) == served
+    assert outline(explain(serve, X))[0] != served[0]
+
+
+def test_a_model_keeps_its_open_sizes():
+    (argument, *_) = (node for node in explain(small_model()).original_graph_def.node if node.op == "_Arg")
+    assert [dim.size for dim in argument.attr["_output_shapes"].list.shape[0].dim] == [-1, 16]
+
+
+class Centred(tf.Module):
+    """Makes its variables on its first call, one of them from the data and the other."""
+
+    mean = None
+
+    def __init__(self):
+        self.calls = tf.Variable(0.0)
+
+    def __call__(self, x):
+        self.calls.assign_add(1.0)
+        if self.mean is None:
+            self.scale = tf.Variable(tf.random.uniform([], 1, 2))
+            self.mean = tf.Variable(tf.reduce_mean(x * self.scale, 0) + self.calls * 0)
+        return tf.tanh(x * self.scale - self.mean) * x
+
+
+class TracedCentred(Centred):
+    @tf.function
+    def __call__(self, x):
+        return super().__call__(x)
+
+
+FORMS_OF_CENTRED = {
+    "Python": (Centred, lambda module: module),
+    "tf.function": (Centred, tf.function),
+    "optimize": (Centred, grappler.optimize),
+    "traced module": (TracedCentred, lambda module: module),
+    "traced method": (TracedCentred, lambda module: module.__call__),
+}
+DATA = np.random.default_rng(0).normal(size=(64, 16)).astype("float32")
+
+
+def assert_works(function, module):
+    result, scaled = function(tf.constant(DATA)), DATA * module.scale.numpy()
+    np.testing.assert_allclose(result, np.tanh(scaled - scaled.mean(0)) * DATA, atol=1e-5)
+    assert module.calls == 1
+
+
+@pytest.mark.parametrize(("kind", "wrap"), FORMS_OF_CENTRED.values(), ids=FORMS_OF_CENTRED)
+def test_a_variable_made_from_the_arguments_gets_its_value(kind, wrap):
+    module = kind()
+    function = wrap(module)
+    assert explain(function, DATA).kernels
+    assert_works(function, module)
+
+
+@pytest.mark.parametrize("case", ["spec", "nested"])
+def test_a_variable_whose_value_cannot_be_known_is_not_made(case):
+    def fn(x):
+        if not made:
+            made.append(tf.Variable(tf.reduce_mean(x, 0)))
+        return x - made[0]
+
+    made, function = [], tf.function(fn)
+    args = [function, tf.TensorSpec(X.shape)] if case == "spec" else [lambda x: function(x * 2), X]
+    with pytest.raises(ValueError, match=r"only a real call can give.*reports\(\)"):
+        explain(*args)
+    np.testing.assert_allclose(function(DATA), DATA - DATA.mean(0), atol=1e-6)

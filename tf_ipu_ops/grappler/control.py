@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import inspect
 import json
@@ -11,14 +12,13 @@ import uuid
 from typing import Any, Callable, Iterator
 
 import tensorflow as tf
-from tensorflow.core.framework import graph_pb2
 
 from tf_ipu_ops import compat, direct_call
 from tf_ipu_ops.custom_ops import binding
-from tf_ipu_ops.grappler import hook, pipeline
+from tf_ipu_ops.grappler import hook, pipeline, repeats, tracing
 from tf_ipu_ops.grappler.graph import Graph
 from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
-from tf_ipu_ops.grappler.record import Record
+from tf_ipu_ops.grappler.record import Record, Runs
 
 _OPTIONS_ATTRIBUTE = "_ipu_options"
 _REHEARSAL_ATTRIBUTE = "_ipu_rehearsal"
@@ -91,6 +91,7 @@ def optimize(fn: Callable[..., Any] | None = None, *, input_signature: Any = Non
 def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | None) -> Record:
     """The record of `fn(*args)`, which is prepared as for a real call and then not run.
 
+    A `tf.TensorSpec` among `args` keeps its open sizes.
     With no `options`, those apply that `fn` was optimized with, or else `enable`'s, or else the defaults.
     """
     ticket = uuid.uuid4().hex
@@ -98,13 +99,10 @@ def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | N
     function = tf.function(marked, autograph=False, **compat.tracing_settings(fn))
     if not _start():
         return Record(function.python_function.__name__)
-    eagerly = tf.config.functions_run_eagerly()
-    try:
-        tf.config.run_functions_eagerly(False)
-        with contextlib.suppress(tf.errors.CancelledError):
-            function(*args)
-    finally:
-        tf.config.run_functions_eagerly(eagerly)
+    with tracing.harmless(fn, args):
+        concrete = function.get_concrete_function(*args)
+    with contextlib.suppress(tf.errors.CancelledError):
+        concrete(*tracing.stand_ins(args))
     return _explained.pop(ticket, None) or Record(function.python_function.__name__)
 
 
@@ -150,7 +148,7 @@ def _start() -> bool:
     return hook.start(_handle)
 
 
-def _handle(graph: Graph, function: str) -> graph_pb2.GraphDef | None:
+def _handle(graph: Graph, function: str) -> hook.Answer:
     """The options of the outermost mark hold."""
     nodes = [node for node in graph if _OPTIONS_ATTRIBUTE in node.attributes]
     nodes.sort(key=lambda node: (node.name.count("/"), node.name))
@@ -160,13 +158,17 @@ def _handle(graph: Graph, function: str) -> graph_pb2.GraphDef | None:
     ticket = next((ticket for ticket, _ in marks if ticket), None)
     chosen = [Options.parse("optimize", fields) for _, fields in marks if fields]
     options = chosen[0] if chosen else _everywhere or (Options() if ticket else PACKAGE_OPS_ONLY)
-    record = pipeline.run(graph, options, function)
     if ticket:
-        _explained[ticket] = record
-        return None
-    if options is not PACKAGE_OPS_ONLY and not function.startswith(_ITERATOR_PREFIX):
+        _explained[ticket] = dataclasses.replace(
+            pipeline.run(graph, options, function), runs=functools.partial(Runs, 0)
+        )
+        return hook.Answer()
+    record, tally, is_new = repeats.run_once(graph, options, function)
+    is_listed = options is not PACKAGE_OPS_ONLY and not function.startswith(_ITERATOR_PREFIX)
+    if is_new and is_listed:
         remember(record)
-    return None if record.graph_def is graph.definition else record.graph_def
+    rewritten = None if record.graph_def is record.original_graph_def else record.graph_def
+    return hook.Answer(rewritten, tally.number if tally and (is_listed or rewritten) else 0)
 
 
 binding.before_first_mark.append(_start)  # type: ignore[arg-type]

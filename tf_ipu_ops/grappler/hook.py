@@ -6,6 +6,7 @@ import array
 import atexit
 import contextlib
 import ctypes
+import enum
 import functools
 import gc
 import itertools
@@ -14,13 +15,14 @@ import os
 import threading
 import traceback
 import warnings
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework import graph_pb2
 
 from tf_ipu_ops import locks
 from tf_ipu_ops.custom_ops.cpu import runtime
+from tf_ipu_ops.grappler import fallbacks
 from tf_ipu_ops.grappler.graph import Graph, TensorType
 from tf_ipu_ops.ir import sizes
 
@@ -29,8 +31,19 @@ class PassFailedWarning(UserWarning):
     """The pass met a fault of its own. The function runs as it would without it."""
 
 
-Handler = Callable[[Graph, str], "graph_pb2.GraphDef | None"]
-"""Given a graph and the name of its function, what is to run in its place, if anything."""
+class Answer(NamedTuple):
+    graph: graph_pb2.GraphDef | None = None
+    """What is to run in the function's place, if anything."""
+    tally: int = 0
+    """The number under which its calls are to be counted, if they are."""
+
+
+class _Topic(enum.IntEnum):
+    GRAPH, REJECTION, FALLBACKS = range(3)
+
+
+Handler = Callable[[Graph, str], Answer]
+"""Is given a graph and the name of its function."""
 
 _starting = locks.fork_safe()
 _busy = locks.fork_safe()
@@ -93,17 +106,20 @@ def _serve(native: ctypes.CDLL, handler: Handler) -> None:
 
 
 def _answer(native: ctypes.CDLL, handler: Handler) -> None:
-    buffers = (ctypes.c_int64 * 4)()
+    buffers = (ctypes.c_int64 * 5)()
     if not native.ipu_hook_accept(buffers):
         return
-    answer = b""
+    answer, tally = b"", 0
     with warning_on_failure():
         message, facts = ctypes.string_at(buffers[0], buffers[1]), ctypes.string_at(buffers[2], buffers[3])
-        if not facts:
+        if buffers[4] == _Topic.REJECTION:
             raise RuntimeError(f"TensorFlow rejected the rewritten graph: {message.decode(errors='replace')}")
-        rewritten = handler(*_read(message, array.array("q", facts)))
-        answer = rewritten.SerializeToString() if rewritten else b""
-    native.ipu_hook_answer(answer, ctypes.c_int64(len(answer)))
+        if buffers[4] == _Topic.FALLBACKS:
+            _warn(fallbacks.warning(message), runtime.SlowPathWarning)
+        else:
+            rewritten, tally = handler(*_read(message, array.array("q", facts)))
+            answer = rewritten.SerializeToString() if rewritten else b""
+    native.ipu_hook_answer(answer, ctypes.c_int64(len(answer)), ctypes.c_int64(tally))
 
 
 @contextlib.contextmanager

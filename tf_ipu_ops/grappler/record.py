@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from tensorflow.core.framework import graph_pb2
 
@@ -43,6 +43,20 @@ class Refusal(NamedTuple):
     """The in-place variant that was refused, or None if it was fusion."""
 
 
+class Fallback(NamedTuple):
+    node: str
+    """The kernel that ran its original ops."""
+    cause: str
+    """Why it did so the first time. A kernel has one entry for each kind of cause."""
+    runs: int
+
+
+class Runs(NamedTuple):
+    calls: int | None = None
+    fallbacks: int = 0
+    causes: tuple[Fallback, ...] = ()
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Record:
     """Sizes that are unknown until the function runs are counted as 32."""
@@ -60,6 +74,23 @@ class Record:
     seconds: float = 0.0
     note: str = ""
     """Why the pass did not run, if it did not."""
+    runs: Callable[[], Runs] = Runs
+    """Reads the function's counters, which go on counting."""
+
+    @property
+    def calls(self) -> int | None:
+        """How often the function has been called. None if no part of it runs on this process's CPU."""
+        return self.runs().calls
+
+    @property
+    def fallbacks(self) -> int:
+        """In how many of those calls a kernel ran its original ops."""
+        return self.runs().fallbacks
+
+    @property
+    def fallback_causes(self) -> list[Fallback]:
+        """The commonest first."""
+        return list(self.runs().causes)
 
     @property
     def title(self) -> str:

@@ -40,7 +40,7 @@ class Report(Record):
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the two graphs, as lists, dicts, strings and numbers."""
-        layers = self.layers()
+        layers, runs = self.layers(), self.runs()
 
         def placed(node: str, **fields: Any) -> dict[str, Any]:
             return {"node": node, "layer": str(layers.get(node, "")), **fields}
@@ -48,6 +48,9 @@ class Report(Record):
         return {
             "function": self.title,
             **{name: getattr(self, name) for name in ("note", "seconds", "stock_share", "bytes_saved", "patterns")},
+            "calls": runs.calls,
+            "fallbacks": runs.fallbacks,
+            "fallback_causes": [fallback._asdict() for fallback in runs.causes],
             "kernels": [
                 {**k._asdict(), "members": [placed(name, op=op) for name, op in k.members], "sources": list(k.sources)}
                 for k in self.kernels

@@ -39,6 +39,9 @@ def text(report: Record, rows: int | None) -> str:
         for variant, choices in _grouped((choice.variant, choice) for choice in report.inplace).items()
     ]
     ops = {node.name: node.op for node in report.original_graph_def.node}
+    ops.update(
+        (node.attr["frame_name"].s.decode(), "loop") for node in report.original_graph_def.node if node.op == "Enter"
+    )
 
     def shortened(reason: str) -> str:
         return _SCOPED_NAME.sub(lambda match: place(match[1]), reason)
@@ -48,8 +51,10 @@ def text(report: Record, rows: int | None) -> str:
         **_grouped(((r.variant, shortened(r.reason)), r.node) for r in report.declined if r.variant),
     }
     declined = [(what, len(nodes), names(map(place, nodes), 2), reason) for (what, reason), nodes in refusals.items()]
+    fallbacks = [(place(fallback.node), fallback.runs, fallback.cause) for fallback in report.fallback_causes]
     sections = (
         headline(report),
+        _table(("fell back", "runs", "cause"), fallbacks, rows),
         report.patterns and f"Patterns: {tally(collections.Counter(report.patterns).elements(), None)}",
         _table(("kernel", "layers", "ops", "saves"), kernels, rows),
         _table(("in place", "count", "where", "saves"), inplace, rows),
@@ -61,9 +66,13 @@ def text(report: Record, rows: int | None) -> str:
 
 def headline(report: Record) -> str:
     fused = sum(op not in BOOKKEEPING_OPS for kernel in report.kernels for _, op in kernel.members)
+    calls, fallbacks, _ = report.runs()
+    fell_back = f"{fallbacks:,} of {counted(calls or 0, 'call')} fell back" if fallbacks else ""
+    ran = f" {fell_back or counted(calls, 'call') + ', no fallback'}." if calls else ""
     return (
         f"{report.title}: {counted(fused, 'op')} in {counted(len(report.kernels), 'kernel')}, "
         f"{len(report.inplace)} in place, {len(report.declined)} declined. The pass took {report.seconds * 1e3:.0f} ms."
+        f"{ran}"
     )
 
 
@@ -136,4 +145,5 @@ def _outlook(report: Record) -> str:
     if share is None:
         return saving
     limit = f", which limits the gain to about {1 / share:.1f}x" if share >= 0.1 else ""
-    return f"{saving}\nAn estimated {share:.0%} of the work stays with TensorFlow's kernels{limit}."
+    outlook = f"{saving}\nAn estimated {share:.0%} of the work stays with TensorFlow's kernels{limit}."
+    return f"{outlook}\nNeither holds for the calls that fell back." if report.fallbacks else outlook

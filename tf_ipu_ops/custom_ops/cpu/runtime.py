@@ -19,7 +19,7 @@ _loading = locks.fork_safe()
 
 
 class SlowPathWarning(UserWarning):
-    """The CPU back end cannot run, so stock TensorFlow ops run instead."""
+    """The CPU back end cannot run, or a function keeps falling back, so stock TensorFlow ops run instead."""
 
 
 class _Shim(NamedTuple):

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Iterable, Sequence
+
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2, graph_pb2
 
 from tf_ipu_ops.custom_ops.cpu import plans
-from tf_ipu_ops.grappler.graph import Graph, Node, Output, attribute_value, constant_node
+from tf_ipu_ops.grappler import fallbacks
+from tf_ipu_ops.grappler.graph import Graph, Node, Output, attribute_value, constant_node, variable_shape
 from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.passes.fusion import KernelNode
 from tf_ipu_ops.grappler.record import KernelReport, Record
 from tf_ipu_ops.ir import sizes
+
+_SUMS = ("Add", "AddV2", "AddN", "Sub")
 
 
 def compile_kernels(graph: Graph, options: Options, record: Record) -> None:
@@ -19,19 +24,29 @@ def compile_kernels(graph: Graph, options: Options, record: Record) -> None:
     for node in nodes:
         node.program.overwritten = list(node.overwrites)
     for node, (attribute, sources) in zip(nodes, plans.link([node.program for node in nodes])):
-        # Not the expected shapes: those are guesses, which Grappler would take for facts.
-        shapes = [tf.TensorShape(x.node.inferred[x.index]).as_proto() for x in node.results]
+        members = tuple((m.name, m.table_name if isinstance(m, MarkedNode) else m.op) for m in node.members)
+        arguments = [x.name for x in node.arguments]
+        description = fallbacks.describe(record.title, node.name, node.kernel, arguments, dict(members))
         node.attributes = {
             "Tin": attribute_value([tf.as_dtype(x.type.dtype) for x in node.arguments]),
             "Tout": attribute_value([tf.as_dtype(output.dtype) for output in node.types]),
-            "shapes": attr_value_pb2.AttrValue(list={"shape": shapes}),
+            "shapes": _proven_shapes(node.results),
             "kernel": attribute_value(attribute),
             "original": attribute_value(_original(node, graph).SerializeToString()),
+            "description": attribute_value(description),
         }
-        members = tuple((m.name, m.table_name if isinstance(m, MarkedNode) else m.op) for m in node.members)
         record.kernels.append(
             KernelReport(node.name, members, sources, len(node.program.schedules[0].phases), _bytes_saved(node))
         )
+
+
+def _proven_shapes(tensors: Sequence[Output]) -> attr_value_pb2.AttrValue:
+    """Not the expected shapes: those are guesses, which Grappler would take for facts."""
+    return _shapes(x.node.inferred[x.index] for x in tensors)
+
+
+def _shapes(shapes: Iterable[Sequence[int | None] | None]) -> attr_value_pb2.AttrValue:
+    return attr_value_pb2.AttrValue(list={"shape": [tf.TensorShape(shape).as_proto() for shape in shapes]})
 
 
 def _bytes_saved(node: KernelNode) -> int:
@@ -39,22 +54,46 @@ def _bytes_saved(node: KernelNode) -> int:
     return sum(sizes.estimate(buffer.bytes) for buffer in made if buffer not in node.memory.first)
 
 
+def _shielded(node: KernelNode) -> set[Node]:
+    """The members that Grappler must keep as they are.
+
+    It would reassociate sums, which loses small guards and misnames errors, and take any maximum(x, a * x) for a leaky
+    rectifier. A product's bias is left for it to fuse.
+    """
+
+    def is_bias(member: Node) -> bool:
+        return any("MatMul" in x.node.op or "Conv" in x.node.op for x in node.members[member][0])
+
+    edges = ((x.node, user) for user, (inputs, _) in node.members.items() for x in inputs if x.node in node.members)
+    return {
+        source
+        for source, user in edges
+        if (source.op in _SUMS and user.op in _SUMS and not is_bias(source))
+        or (source.op, user.op) == ("Mul", "Maximum")
+    }
+
+
 def _original(node: KernelNode, graph: Graph) -> graph_pb2.GraphDef:
     """The kernel's members as a graph of their own, for arguments that it was not made for."""
     result = graph_pb2.GraphDef(versions=graph.definition.versions)
     names: dict[Output, str] = {}
 
-    def boundary(op: str, index: int, x: Output, inputs: list[str]) -> str:
-        attributes = {"T": attribute_value(tf.as_dtype(x.type.dtype)), "index": attribute_value(index)}
-        return str(Node(f"{op}{index}", op, node.device, attributes).write(result, inputs).name)
+    def boundary(op: str, index: int, x: Output, inputs: list[str], **facts: attr_value_pb2.AttrValue) -> str:
+        attributes = {"T": attribute_value(tf.as_dtype(x.type.dtype)), "index": attribute_value(index), **facts}
+        return str(Node(graph.unique_name(f"ipu{op}"), op, node.device, attributes).write(result, inputs).name)
 
     def name(x: Output) -> str:
         if x not in names and x.node not in node.members:
-            names[x] = constant_node(f"_Const{len(names)}", node.device, x.type).write(result).name
+            names[x] = constant_node(graph.unique_name("ipu_Const"), node.device, x.type).write(result).name
         return names.get(x, x.name)
 
-    for i, x in enumerate(node.arguments):
-        names[x] = boundary("_Arg", i, x, [])
+    shielded = _shielded(node)
+    count = len(node.kernel.inputs)
+    for i, x in enumerate(node.arguments[:count]):
+        names[x] = boundary("_Arg", i, x, [], _output_shapes=_proven_shapes([x]))
+    for i, (x, (variable, _)) in enumerate(zip(node.arguments[count:], node.kernel.variables), count):
+        dtypes, shapes = attribute_value([tf.as_dtype(variable.dtype)]), _shapes([variable_shape(x)])
+        names[x] = boundary("_Arg", i, x, [], _handle_dtypes=dtypes, _handle_shapes=shapes)
     for member, (inputs, controls) in node.members.items():
         waits = [f"^{before.name}" for before in controls if before in node.members]
         if isinstance(member, MarkedNode):
@@ -62,7 +101,9 @@ def _original(node: KernelNode, graph: Graph) -> graph_pb2.GraphDef:
             for step in form:
                 step.write(result, [*(x.name if x.node in form else name(x) for x in step.inputs), *waits])
         else:
-            member.write(result, [*map(name, inputs), *waits])
+            definition = member.write(result, [*map(name, inputs), *waits])
+            if member in shielded:
+                definition.attr["_ipu_keep"].b = True
     for i, x in enumerate(node.results):
         boundary("_Retval", i, x, [x.name])
     return result

@@ -2,6 +2,8 @@
 //
 // The pass is Python. Calling it from here deadlocks when another thread holds the GIL and waits for
 // this one, so requests go through a queue that one Python thread serves, and are abandoned if it stalls.
+#include "hook.h"
+
 #include <dlfcn.h>
 #include <pthread.h>
 
@@ -14,12 +16,12 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
+#include "export.h"
 #include "tensorflow/core/common_runtime/graph_constructor.h"
 #include "tensorflow/core/common_runtime/optimization_registry.h"
 #include "tensorflow/core/grappler/costs/graph_properties.h"
 #include "tensorflow/core/grappler/grappler_item.h"
-
-#define IPU_EXPORT extern "C" __attribute__((visibility("default")))
+#include "tensorflow/core/public/session_options.h"
 
 namespace ipu {
 namespace {
@@ -30,12 +32,24 @@ constexpr size_t kLargeConstantBytes = 1 << 14;
 constexpr int kSmallFunctionNodes = 32;
 constexpr auto kPulse = std::chrono::milliseconds(100);
 constexpr int kMostMissedPulses = 50;  // Counted, not timed, so that a suspended process misses only one.
+constexpr auto kWarningWait = std::chrono::seconds(2);
+
+// `grappler/hook.py` has the same values.
+enum class Topic : int64_t {
+  kGraph,      // A GraphDef. Its library starts with the function's own signature.
+  kRejection,  // Why TensorFlow rejected an answer.
+  kFallbacks,  // The tally of a function that keeps falling back.
+};
 
 struct Request {
-  std::string graph;            // A GraphDef. Its library starts with the function's own signature.
+  Request(Topic topic, std::string message) : topic(topic), message(std::move(message)) {}
+
+  const Topic topic;
+  const std::string message;
   std::vector<int64_t> facts;   // See `Describe`.
   bool settled = false;         // Answered or abandoned.
   std::string answer;           // The rewritten GraphDef, or nothing if the graph stays as it is.
+  int64_t tally = 0;            // The number under which its calls are counted, if they are.
 };
 
 struct Queue {
@@ -87,6 +101,8 @@ bool IsWanted(const GraphOptimizationPassOptions& options) {
   return everywhere || HasMark(options, "_ipu_options") || HasMark(options, "_ipu_formula");
 }
 
+bool IsHost(const Device* device) { return device->device_type() == DEVICE_CPU && device->IsLocal(); }
+
 // The thread count, then for each node: whether it is stateful, whether it is on this process's CPU,
 // its number of outputs, and the dtype, rank and sizes of each. A size below -1 names a symbol.
 std::vector<int64_t> Describe(const GraphOptimizationPassOptions& options, const grappler::GrapplerItem& item) {
@@ -95,7 +111,7 @@ std::vector<int64_t> Describe(const GraphOptimizationPassOptions& options, const
   std::vector<int64_t> facts{1};
   absl::flat_hash_set<std::string> local;
   for (const Device* device : options.device_set->devices()) {
-    if (device->device_type() != DEVICE_CPU || !device->IsLocal()) continue;
+    if (!IsHost(device)) continue;
     local.insert(device->name());
     facts[0] = device->tensorflow_cpu_worker_threads()->num_threads;
   }
@@ -115,6 +131,34 @@ std::vector<int64_t> Describe(const GraphOptimizationPassOptions& options, const
   return facts;
 }
 
+// Tells the kernels how the function was to be optimized, and adds the node that counts its calls.
+void Instrument(const GraphOptimizationPassOptions& options, int64_t tally) {
+  Graph& graph = **options.graph;
+  const Device* host = nullptr;
+  Node* result = nullptr;  // Grappler drops whatever no result or effect of the function waits for.
+  absl::flat_hash_set<std::string> effects;
+  for (const auto& [name, node] : options.function_def->control_ret()) effects.insert(node);
+  for (Node* node : graph.op_nodes()) {
+    if (node->type_string() == "IpuKernel" || node->type_string() == "IpuStatefulKernel") {
+      node->AddAttr("config", options.session_options->config.SerializeAsString());
+      node->AddAttr("tally", tally);
+    }
+    const Device* device = host ? nullptr : options.device_set->FindDeviceByName(node->assigned_device_name());
+    if (device && IsHost(device)) host = device;
+    if (node->IsRetval() || effects.contains(node->name())) result = node;
+  }
+  if (host == nullptr || result == nullptr) return;
+  NodeDef counter;
+  counter.set_name(graph.NewName("ipu_count_call"));
+  counter.set_op("IpuCountCall");
+  counter.set_device(host->name());
+  (*counter.mutable_attr())["tally"].set_i(tally);
+  Node* node = graph.AddNode(std::move(counter)).value();
+  node->set_assigned_device_name(host->name());
+  graph.AddControlEdge(graph.source_node(), node);
+  graph.AddControlEdge(node, result);
+}
+
 class Hook : public GraphOptimizationPass {
  public:
   absl::Status Run(const GraphOptimizationPassOptions& options) override {
@@ -130,8 +174,7 @@ class Hook : public GraphOptimizationPass {
     grappler::GrapplerItem item;
     graph.ToGraphDef(&item.graph, false);
     *item.graph.mutable_library() = options.flib_def->ReachableDefinitions(item.graph).ToProto();
-    auto request = std::make_shared<Request>();
-    request->facts = Describe(options, item);
+    std::vector<int64_t> facts = Describe(options, item);
 
     // Large constants stay here, and of the library the pass needs only small functions.
     GraphDef& nodes = item.graph;
@@ -149,10 +192,12 @@ class Hook : public GraphOptimizationPass {
       if (function.node_def_size() <= kSmallFunctionNodes) *library.add_function() = function;
     }
     nodes.mutable_library()->Swap(&library);
-    if (!nodes.SerializeToString(&request->graph)) return;
+    const auto request = std::make_shared<Request>(Topic::kGraph, nodes.SerializeAsString());
+    if (request->message.empty()) return;
+    request->facts = std::move(facts);
 
     Submit(request);
-    if (request->answer.empty()) return;
+    if (request->answer.empty()) return request->tally ? Instrument(options, request->tally) : void();
 
     auto rewritten = std::make_unique<Graph>(graph.flib_def());
     GraphConstructorOptions construction;
@@ -168,10 +213,9 @@ class Hook : public GraphOptimizationPass {
     if (status.ok()) {
       rewritten->SetConstructionContext(graph.GetConstructionContextInternal());
       options.graph->swap(rewritten);
-    } else {  // A request with no facts tells the pass that its answer was rejected.
-      request = std::make_shared<Request>();
-      request->graph = status.ToString();
-      Submit(request);
+      Instrument(options, request->tally);
+    } else {
+      Submit(std::make_shared<Request>(Topic::kRejection, status.ToString()));
     }
   }
 };
@@ -179,6 +223,17 @@ class Hook : public GraphOptimizationPass {
 REGISTER_OPTIMIZATION(OptimizationPassRegistry::POST_PLACEMENT, 100, Hook);
 
 }  // namespace
+
+// The wait is bounded because the pass may itself be waiting for the function, or Python be blocked.
+void WarnOfFallbacks(std::string tally) {
+  if (!queue.open) return;
+  const auto request = std::make_shared<Request>(Topic::kFallbacks, std::move(tally));
+  std::unique_lock lock(queue.mutex);
+  queue.waiting.push_back(request);
+  queue.changed.notify_all();
+  if (is_server || HoldsGil()) return;
+  queue.changed.wait_for(lock, kWarningWait, [&] { return !queue.open || request->settled; });
+}
 
 IPU_EXPORT void ipu_hook_open() {
   // A child has none of the threads that hold the mutex or wait, so it starts with a new, closed queue.
@@ -207,7 +262,7 @@ IPU_EXPORT int64_t ipu_hook_wait() {
 IPU_EXPORT int64_t ipu_hook_pulse() {
   std::this_thread::sleep_for(kPulse);
   std::unique_lock lock(queue.mutex);
-  queue.changed.wait(lock, [] { return !queue.open || queue.current; });
+  queue.changed.wait(lock, [] { return !queue.open || queue.current || !queue.waiting.empty(); });
   ++queue.pulses;
   return queue.open;
 }
@@ -219,23 +274,27 @@ IPU_EXPORT int64_t ipu_hook_abandoned() {
 }
 
 // Takes the next request, unless it has been abandoned. Its buffers stay valid until it is answered.
-IPU_EXPORT int64_t ipu_hook_accept(int64_t buffers[4]) {
+IPU_EXPORT int64_t ipu_hook_accept(int64_t buffers[5]) {
   std::lock_guard lock(queue.mutex);
   if (queue.waiting.empty()) return false;
   const std::shared_ptr<Request> request = queue.waiting.front();
   queue.waiting.pop_front();
   if (request->settled) return false;
   queue.current = request;
-  buffers[0] = reinterpret_cast<int64_t>(request->graph.data());
-  buffers[1] = request->graph.size();
+  buffers[0] = reinterpret_cast<int64_t>(request->message.data());
+  buffers[1] = request->message.size();
   buffers[2] = reinterpret_cast<int64_t>(request->facts.data());
   buffers[3] = request->facts.size() * sizeof(int64_t);
+  buffers[4] = static_cast<int64_t>(request->topic);
   return true;
 }
 
-IPU_EXPORT void ipu_hook_answer(const char* graph, int64_t size) {
+IPU_EXPORT void ipu_hook_answer(const char* graph, int64_t size, int64_t tally) {
   std::lock_guard lock(queue.mutex);
-  if (!std::exchange(queue.current->settled, true)) queue.current->answer.assign(graph, size);
+  if (!std::exchange(queue.current->settled, true)) {
+    queue.current->answer.assign(graph, size);
+    queue.current->tally = tally;
+  }
   queue.current = nullptr;
   queue.changed.notify_all();
 }

@@ -1,14 +1,16 @@
 // The TensorFlow ops that carry a plan.
 #include <algorithm>
+#include <optional>
 
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_join.h"
+#include "hook.h"
 #include "launch.h"
-#include "tensorflow/core/common_runtime/executor.h"
-#include "tensorflow/core/common_runtime/graph_constructor.h"
+#include "original.h"
+#include "tally.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/function.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/framework/resource_var.h"
-#include "tensorflow/core/public/version.h"
 
 namespace ipu {
 namespace {
@@ -97,27 +99,77 @@ class LockedVariables {
   bool locked_ = false;
 };
 
-std::atomic<int64_t> fallback_runs{0};
+// [dtype, shape, values], where only the values of a few integers are given, as they may be sizes.
+std::string TensorJson(const Tensor& tensor) {
+  constexpr int64_t kMostValues = 64;
+  std::vector<int64_t> values;
+  for (int64_t i = 0; tensor.NumElements() <= kMostValues && i < tensor.NumElements(); ++i) {
+    if (tensor.dtype() == DT_INT32) values.push_back(static_cast<const int32_t*>(tensor.data())[i]);
+    if (tensor.dtype() == DT_INT64) values.push_back(static_cast<const int64_t*>(tensor.data())[i]);
+  }
+  return absl::StrCat("[", static_cast<int>(tensor.dtype()), ",[", absl::StrJoin(tensor.shape().dim_sizes(), ","),
+                      "],[", absl::StrJoin(values, ","), "]]");
+}
+
+// A check can fail late, after most of the plan's work. So a plan whose checks keep failing is tried ever more rarely.
+class Backoff {
+ public:
+  bool ShouldSkip() const {
+    const int64_t failures = failures_;
+    const bool is_power_of_two = (failures & (failures - 1)) == 0;
+    return failures > kPatience && !is_power_of_two && failures % kLongestPause != 0;
+  }
+  void Fail() { ++failures_; }
+  void Succeed() {
+    if (failures_) failures_ = 0;
+  }
+
+ private:
+  static constexpr int64_t kPatience = 4, kLongestPause = 64;
+  std::atomic<int64_t> failures_{0};
+};
 
 // A region of a graph. Arguments that the plan was not made for go to the nodes that it replaced,
 // which give TensorFlow's own result, or its own error under the user's node name.
 class RegionOp : public PlannedOp {
  public:
-  using PlannedOp::PlannedOp;
+  explicit RegionOp(OpKernelConstruction* construction) : PlannedOp(construction) {
+    int64_t tally;
+    OP_REQUIRES_OK(construction, construction->GetAttr("tally", &tally));
+    tally_ = Tally::Get(tally);
+  }
 
   void Compute(OpKernelContext* context) override {
-    bool accepted = false;
-    OP_REQUIRES_OK(context, RunPlan(context, &accepted));
-    if (!accepted) OP_REQUIRES_OK(context, RunOriginal(context));
+    Refusal refusal;
+    OP_REQUIRES_OK(context, RunPlan(context, &refusal));
+    if (refusal.cause) OP_REQUIRES_OK(context, FallBack(context, refusal));
   }
 
  private:
-  absl::Status RunPlan(OpKernelContext* context, bool* accepted) {
+  struct Refusal {
+    std::optional<Cause> cause;
+    std::string arguments;  // As JSON, the first time that they are the cause.
+  };
+
+  absl::Status RunPlan(OpKernelContext* context, Refusal* refusal) {
     LockedVariables variables;
-    if (!variables.Lock(context, plan_)) return absl::OkStatus();
+    if (!variables.Lock(context, plan_)) {
+      refusal->cause = Cause::kVariables;
+      return absl::OkStatus();
+    }
     Launch launch(plan_, context, variables.tensors, variables.sparse);
-    if (launch.Bind()) TF_RETURN_IF_ERROR(launch.Run(accepted));
-    if (!*accepted) return absl::OkStatus();
+    if (!launch.Bind()) {
+      refusal->cause = Cause::kArguments;
+      if (!has_told_arguments_) refusal->arguments = ArgumentsJson(context, variables.tensors);
+      return absl::OkStatus();
+    }
+    bool accepted = false;
+    if (!backoff_.ShouldSkip()) TF_RETURN_IF_ERROR(launch.Run(&accepted));
+    if (!accepted) {
+      refusal->cause = Cause::kCheck;
+      return absl::OkStatus();
+    }
+    backoff_.Succeed();
     for (size_t i = 0; i < plan_.assigned.size(); ++i) {
       Tensor& variable = *variables.tensors[i];
       if (plan_.assigned[i] >= 0) variable = launch.View(plan_.assigned[i], variable.shape());
@@ -128,50 +180,32 @@ class RegionOp : public PlannedOp {
     return absl::OkStatus();
   }
 
-  absl::Status RunOriginal(OpKernelContext* context) {
-    ++fallback_runs;
-    TF_RETURN_IF_ERROR(BuildOriginal(context));
-    std::vector<Tensor> arguments, results;
-    for (int i = 0; i < num_inputs(); ++i) arguments.push_back(context->input(i));
-    FunctionCallFrame frame(input_types(), output_types());
-    TF_RETURN_IF_ERROR(frame.SetArgs(arguments));
-    Executor::Args args;
-    args.step_id = context->step_id();
-    args.step_container = context->step_container();
-    args.call_frame = &frame;
-    args.runner = [](Executor::Args::Closure closure) { closure(); };
-    args.run_all_kernels_inline = true;
-    TF_RETURN_IF_ERROR(original_->Run(args));
-    TF_RETURN_IF_ERROR(frame.ConsumeRetvals(&results, false));
-    for (int i = 0; i < num_outputs(); ++i) context->set_output(i, std::move(results[i]));
-    return absl::OkStatus();
+  std::string ArgumentsJson(OpKernelContext* context, absl::Span<Tensor* const> variables) const {
+    std::vector<std::string> tensors;
+    for (size_t i = 0; i < plan_.inputs.size(); ++i) tensors.push_back(TensorJson(context->input(i)));
+    for (const Tensor* variable : variables) tensors.push_back(TensorJson(*variable));
+    return absl::StrJoin(tensors, ",");
   }
 
-  absl::Status BuildOriginal(OpKernelContext* context) {
-    mutex_lock lock(building_);
-    if (original_) return absl::OkStatus();
-    GraphDef nodes;
-    if (!nodes.ParseFromString(GetNodeAttrString(def(), "original"))) {
-      return absl::InvalidArgumentError("The `original` attribute is not a graph.");
-    }
-    Graph graph(OpRegistry::Global());
-    GraphConstructorOptions options;
-    options.allow_internal_ops = true;
-    TF_RETURN_IF_ERROR(ConvertGraphDefToGraph(options, std::move(nodes), &graph));
-    LocalExecutorParams params;
-    params.device = static_cast<Device*>(context->device()->UnderlyingDevice());
-    params.create_kernel = [device = params.device](const auto& properties, OpKernel** kernel) {
-      return CreateNonCachedKernel(device, nullptr, properties, TF_GRAPH_DEF_VERSION, kernel);
-    };
-    params.delete_kernel = DeleteNonCachedKernel;
-    Executor* executor;
-    TF_RETURN_IF_ERROR(NewLocalExecutor(params, graph, &executor));
-    original_.reset(executor);
-    return absl::OkStatus();
+  // Arguments that do not bind never run the plan, so they can have Grappler's rewrites. Those that skip it after
+  // failed checks might have run it, and must get its result but for rounding.
+  absl::Status FallBack(OpKernelContext* context, const Refusal& refusal) {
+    const absl::Status status = (refusal.cause == Cause::kCheck ? faithful_ : rewritten_).Run(context);
+    const Cause cause = status.ok() ? *refusal.cause : Cause::kError;
+    const bool keeps_on = tally_->CountFallback(context->step_id(), name(), cause, [&] {
+      return absl::StrCat("[", GetNodeAttrString(def(), "description"), ",[", refusal.arguments, "],\"",
+                          absl::BytesToHexString(status.message()), "\"]");
+    });
+    if (cause == Cause::kArguments) has_told_arguments_ = true;
+    if (cause == Cause::kCheck) backoff_.Fail();
+    if (keeps_on) WarnOfFallbacks(tally_->ToJson());
+    return status;
   }
 
-  mutex building_;
-  std::unique_ptr<Executor> original_;
+  Original rewritten_{Original::Grappler::kAsConfigured}, faithful_{Original::Grappler::kOff};
+  Backoff backoff_;
+  std::shared_ptr<Tally> tally_;
+  std::atomic<bool> has_told_arguments_{false};
 };
 
 absl::Status BroadcastShape(shape_inference::InferenceContext* context) {
@@ -217,6 +251,9 @@ REGISTER_KERNEL_BUILDER(Name("IpuElementwise").Device(DEVICE_CPU), ElementwiseOp
       .Attr("shapes: list(shape) >= 0")                            \
       .Attr("kernel: string")                                      \
       .Attr("original: string")                                    \
+      .Attr("description: string = 'null'")                        \
+      .Attr("config: string = ''")                                 \
+      .Attr("tally: int = 0")                                      \
       .SetShapeFn(DeclaredShapes)
 
 REGISTER_REGION_OP("IpuKernel");
@@ -224,5 +261,3 @@ REGISTER_REGION_OP("IpuStatefulKernel").SetIsStateful();
 
 }  // namespace
 }  // namespace ipu
-
-extern "C" __attribute__((visibility("default"))) int64_t ipu_fallback_runs() { return ipu::fallback_runs; }

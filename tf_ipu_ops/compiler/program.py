@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Callable, Iterable, NamedTuple, Sequence
 
-from tf_ipu_ops.compiler import jit, linker, planning
+from tf_ipu_ops.compiler import jit, linker, planning, printer
 from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.compiler.plan_format import PlanRecord
 from tf_ipu_ops.compiler.schedule import Schedule
@@ -34,6 +34,10 @@ class Program:
     def packed_bytes(self) -> int:
         """Of what is kept from call to call."""
         return max(sum(sizes.estimate(buffer.bytes) for buffer in own.prepared) for own in self.schedules)
+
+    def text(self) -> str:
+        """Its stages and its schedules, for people to read."""
+        return printer.text(self.kernel, self.schedules)
 
     @staticmethod
     def link(programs: Sequence[Program], dtype_number: Callable[[str], int]) -> list[Plan]:

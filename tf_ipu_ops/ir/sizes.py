@@ -44,7 +44,8 @@ class Symbol(int):
 
     def __repr__(self) -> str:
         if self.kind == "quotient":
-            return f"({self.operands[0]}) // ({self.operands[1]})".join("()")
+            bare = (isinstance(x, int) or lone_symbol(x) is not None for x in self.operands)
+            return " // ".join(str(x) if alone else f"({x})" for x, alone in zip(self.operands, bare)).join("()")
         listed = f"({', '.join(map(repr, self.operands))})" * bool(self.operands)
         return listed if self.kind == "extent" else self.kind + listed
 

@@ -23,6 +23,7 @@ from tf_ipu_ops.compiler.schedule import (
 )
 from tf_ipu_ops.compiler.schedule.blocks import BlockedPhase
 from tf_ipu_ops.compiler.schedule.memory import Memory
+from tf_ipu_ops.compiler.schedule.steps import Watch, announce
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import Buffer, Contraction, Kernel, live_stages
 from tf_ipu_ops.ir.sizes import Dim
@@ -45,8 +46,8 @@ class Schedule(NamedTuple):
         return [condition for condition in found if not isinstance(condition, int) and not sizes.at_least(condition, 0)]
 
 
-def schedule(kernel: Kernel, costs: Costs) -> Schedule:
-    found = _schedule(kernel, costs, set())
+def schedule(kernel: Kernel, costs: Costs, watch: Watch = None) -> Schedule:
+    found = _schedule(kernel, costs, set(), watch)
     crowded = [
         phase
         for phase in found.phases
@@ -62,21 +63,27 @@ def schedule(kernel: Kernel, costs: Costs) -> Schedule:
         if isinstance(step.stage, Contraction) and step.partial[0]
     }
     whole = {s.writes[0].buffer for s in kernel.stages if isinstance(s, Contraction) and s.origin in origins}
-    return _schedule(kernel, costs, whole) if whole else found
+    return _schedule(kernel, costs, whole, watch) if whole else found
 
 
-def _schedule(kernel: Kernel, costs: Costs, whole: set[Buffer]) -> Schedule:
+def _schedule(kernel: Kernel, costs: Costs, whole: set[Buffer], watch: Watch) -> Schedule:
     given = {tensor.buffer for tensor in (*kernel.inputs, *kernel.variables)}
     stages = live_stages(kernel.stages, kernel.results)
     steady = preparation.steady_buffers(stages, kernel)
     stages = [part for stage in stages for part in sums.arrange(stage, costs, steady, whole)]
+    announce(watch, "arranging sums", kernel, stages)
     stages = epilogues.fuse_epilogues(stages, kernel.results | whole)
+    announce(watch, "fusing epilogues", kernel, stages)
     stages = packing.pack_operands(stages, costs, steady, given)
+    announce(watch, "packing operands", kernel, stages)
     stages, prepared = preparation.set_aside(stages, kernel, preparation.steady_buffers(stages, kernel, most_growth=2))
     stages, waits = sums.in_turns(stages, whole)
+    announce(watch, "ordering products", kernel, stages, prepared)
     found = phases.form_phases(stages, costs, waits)
     found = phases.in_order(recompute.recompute_cheap_values(found, stages, kernel, costs), kernel, waits)
+    announce(watch, "forming phases", kernel, (stage for phase in found for stage in phase.stages), prepared)
     shared_sums.share_accumulators(found, kernel)
     loop_fusion.fuse_loops(found, kernel)
+    announce(watch, "fusing loops", kernel, (stage for phase in found for stage in phase.stages), prepared)
     together = waves.form_waves(blocks.cut_into_blocks(found, kernel, costs), costs)
     return Schedule(together, Memory(kernel, together), prepared)

@@ -1,0 +1,184 @@
+"""Runs a kernel with NumPy, one whole stage at a time. It says what a kernel means, and is the measure of a schedule.
+
+It also insists that each element is written once, before it is read, and that no access leaves its buffer.
+"""
+
+from __future__ import annotations
+
+import functools
+import string
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from tf_ipu_ops.ir import evaluation, sizes
+from tf_ipu_ops.ir.kernel import POSITIONS, Access, Bound, Buffer, Contraction, Kernel, Map, SegmentSum, Stage, identity
+from tf_ipu_ops.ir.sizes import Dim, Symbol
+from tf_ipu_ops.ir.verifier import InvalidKernelError
+
+
+class RefusedError(ValueError):
+    """The arguments do not fit the kernel, or fail one of its conditions or checks."""
+
+
+class Results(NamedTuple):
+    outputs: list[Any]
+    variables: list[Any]
+    """What each holds afterwards, flat if it was assigned another number of elements."""
+
+
+def interpret(kernel: Kernel, arguments: Sequence[Any], symbols: Mapping[Symbol, int] | None = None) -> Results:
+    """`arguments` are the inputs and then the variables. `symbols` are the free ones that no axis shows alone."""
+    tensors, arrays = (*kernel.inputs, *kernel.variables), [np.asarray(x) for x in arguments]
+    shown = {sizes.lone_symbol(dim): n for x, array in zip(tensors, arrays) for dim, n in zip(x[1] or (), array.shape)}
+    state = State({**{name: n for name, n in shown.items() if name and not name.operands}, **(symbols or {})})
+    if len(arrays) != len(tensors) or any(value < 1 for value in state.symbols.values()):
+        raise RefusedError(f"The kernel takes {len(tensors)} arguments, whose open sizes are 1 or more.")
+    for dim, origin in kernel.conditions.items():
+        if state.size(dim) < 0:
+            raise RefusedError(f"{origin} needs {dim} >= 0.")
+    for number, ((buffer, shape), array) in enumerate(zip(tensors, arrays)):
+        expected = array.shape if shape is None else state.shape(shape)
+        if (array.dtype.name, array.size, array.shape) != (buffer.dtype, state.size(buffer.size), expected):
+            raise RefusedError(f"Argument {number} is not of {buffer.dtype} and of shape {shape or (buffer.size,)}.")
+        if buffer.known is not None and state.shape(buffer.known) != tuple(array.flat):
+            raise RefusedError(f"Argument {number} is not {list(buffer.known)}.")
+        state.give(buffer, array)
+
+    state.run(kernel.stages)
+    if any(state.whole(check).any() for check in kernel.checks):
+        raise RefusedError("A check failed.")
+    outputs = [state.whole(x).reshape(-1 if shape is None else state.shape(shape)) for x, shape in kernel.outputs]
+    held = [state.whole(kernel.assigned.get(x, x)) for x, _ in kernel.variables]
+    before = arrays[len(kernel.inputs) :]
+    return Results(outputs, [new.reshape(old.shape) if new.size == old.size else new for new, old in zip(held, before)])
+
+
+class State:
+    """The sizes and the buffers of one run. An array over a stage's loops has size 1 along those that it ignores."""
+
+    def __init__(self, symbols: Mapping[Symbol, int]) -> None:
+        self.symbols = symbols
+        self._buffers: dict[Buffer, tuple[Any, Any]] = {}
+
+    def size(self, dim: Dim) -> int:
+        value = sizes.substitute(dim, self.symbols) if isinstance(dim, sizes.Size) else int(dim)
+        if not isinstance(value, int):
+            raise ValueError(f"The size {value} is not given.")
+        return value
+
+    def shape(self, dims: Sequence[Dim]) -> tuple[int, ...]:
+        return tuple(map(self.size, dims))
+
+    def give(self, buffer: Buffer, array: Any) -> None:
+        self._buffers[buffer] = array.reshape(-1), np.ones(array.size, bool)
+
+    def run(self, stages: Sequence[Stage]) -> None:
+        for number, stage in enumerate(stages):
+            try:
+                with np.errstate(all="ignore"):
+                    execute(stage, self)
+            except InvalidKernelError as error:
+                raise InvalidKernelError(f"Stage {number}, from {stage.origin!r}: {error}") from None
+
+    def whole(self, buffer: Buffer) -> Any:
+        return self.gather(buffer, np.arange(self.size(buffer.size)))
+
+    def index(self, index: Access | Bound, loops: Sequence[Dim]) -> Any:
+        total = np.full([1] * len(loops), self.size(index.offset), np.int64)
+        for loop, stride in enumerate(self.shape(index.strides)):
+            total = total + self.along(loop, loops) * stride if stride else total
+        return total
+
+    def along(self, loop: int, loops: Sequence[Dim]) -> Any:
+        return np.arange(self.size(loops[loop])).reshape([-1 if i == loop else 1 for i in range(len(loops))])
+
+    def inside(self, access: Access, loops: Sequence[Dim]) -> Any:
+        positions = ((self.index(bound, loops), self.size(bound.limit)) for bound in access.bounds)
+        return functools.reduce(np.logical_and, ((x >= 0) & (x < limit) for x, limit in positions), np.array(True))
+
+    def read(self, access: Access, loops: Sequence[Dim], shift: Any = 0) -> Any:
+        index, inside = np.broadcast_arrays(self.index(access, loops) + shift, self.inside(access, loops))
+        values = np.full(index.shape, evaluation.scalar(access.filler, access.buffer.dtype))
+        values[inside] = self.gather(access.buffer, index[inside])
+        return values
+
+    def write(
+        self, access: Access, loops: Sequence[Dim], values: Any, reduction: str | None = None, shift: Any = 0
+    ) -> None:
+        """Several stages may reduce into one element, as the schedule has them do."""
+        everywhere = np.broadcast_to(self.index(access, loops), self.shape(loops))
+        index, inside, values = np.broadcast_arrays(everywhere + shift, self.inside(access, loops), values)
+        index, values = index[inside], values[inside]
+        data, is_written = self._memory(access.buffer, index)
+        if reduction:
+            data[index[~is_written[index]]] = identity(reduction, access.buffer.dtype)
+            evaluation.FUNCTIONS[reduction].at(data, index, values)  # type: ignore[attr-defined]
+        elif is_written[index].any() or np.bincount(index).max(initial=0) > 1:
+            raise InvalidKernelError("an element is written twice.")
+        else:
+            data[index] = values
+        is_written[index] = True
+
+    def gather(self, buffer: Buffer, index: Any) -> Any:
+        if buffer is POSITIONS:
+            return index
+        data, is_written = self._memory(buffer, index)
+        if not is_written[index].all():
+            raise InvalidKernelError("an element is read that was not written.")
+        return data[index]
+
+    def _memory(self, buffer: Buffer, index: Any) -> tuple[Any, Any]:
+        size = self.size(buffer.size)
+        if buffer not in self._buffers:
+            data = buffer.known if buffer.is_constant else np.zeros(size, buffer.dtype)
+            self._buffers[buffer] = data, np.full(size, buffer.is_constant)
+        if index.size and not 0 <= index.min() <= index.max() < size:
+            raise InvalidKernelError(f"an access spans {index.min()} to {index.max()} in a buffer of {size}.")
+        return self._buffers[buffer]
+
+
+@functools.singledispatch
+def execute(stage: Stage, state: State) -> None:
+    """Runs all of a stage's loops. Each kind of stage registers its own."""
+    raise NotImplementedError(f"A {type(stage).__name__} cannot be interpreted.")
+
+
+@execute.register(Map)
+def _map(stage: Map, state: State) -> None:
+    values = iter(evaluation.evaluate(stage.values, [state.read(read, stage.loops) for read in stage.reads]))
+    for write, store in zip(stage.writes, stage.stores):
+        for shift in range(len(store.values)):
+            state.write(write, stage.loops, next(values), store.reduction, shift)
+
+
+@execute.register(Contraction)
+def _contraction(stage: Contraction, state: State) -> None:
+    """The sum is formed in float64 and rounded once."""
+    (a, b, *others), loops, shift = stage.reads, stage.loops, 0
+    if stage.panel:
+        width, pitch = stage.panel[0], state.size(stage.panel[1])
+        shift = state.along(stage.kept[-1], loops) // width * (pitch - width)
+    factors = [x.astype(float) for x in (state.read(a, loops), state.read(b, loops, shift))]
+    letters, counts = string.ascii_letters[: len(loops)], state.shape(loops)
+    labels = ["".join(letter for letter, n in zip(letters, x.shape) if n != 1) for x in factors]
+    kept = "".join(letters[loop] for loop in stage.kept if letters[loop] in "".join(labels))
+    total = np.einsum(f"{','.join(labels)}->{kept}", *(x.squeeze() for x in factors), optimize=True)
+    repeats = sizes.product(counts[loop] for loop in stage.summed if letters[loop] not in "".join(labels))
+    value = np.reshape(total * repeats, [n if letter in kept else 1 for letter, n in zip(letters, counts)])
+    value, rest = value.astype(a.buffer.dtype), [1 if loop in stage.summed else n for loop, n in enumerate(counts)]
+    if stage.epilogue is not None:
+        (value,) = evaluation.evaluate([stage.epilogue], [value, None, *(state.read(x, rest) for x in others)])
+    is_cut = any(loop < stage.divisible for loop in stage.summed)  # Only such a sum may share its buffer.
+    state.write(stage.writes[0], rest, value, "add" if is_cut else None)
+
+
+@execute.register(SegmentSum)
+def _segment_sum(stage: SegmentSum, state: State) -> None:
+    (position, labels, rows), width = stage.reads, state.size(stage.width)
+    numbers = state.read(position, stage.loops)
+    members = numbers.reshape(-1, 1) == state.whole(labels.buffer)
+    terms = state.whole(rows.buffer).reshape(-1, width).astype(float)
+    totals = np.stack([terms[own].sum(0) for own in members]).reshape(*numbers.shape, width)
+    write = stage.writes[0].restrided(lambda strides: (*strides, 0))
+    state.write(write._replace(strides=(*write.strides[:-1], 1)), (*stage.loops, width), totals)

@@ -10,6 +10,10 @@ BIN := .venv/bin
 UV := $(BIN)/uv
 MAIN := .venv/.installed
 BENCH := .venv/.installed-bench
+HUB := .venv-hub/.installed
+HUB_SUITES := inference pretrained
+ON_HUB := $(filter $(HUB_SUITES),$(patsubst all,$(HUB_SUITES),$(SUITE)))
+ON_MAIN := $(filter-out $(HUB_SUITES),$(SUITE))
 
 .PHONY: demo test test-tf-keras test-ipu test-versions test-install bench fuzz asan wheel lint setup clean
 
@@ -34,8 +38,9 @@ test-versions: $(UV)
 test-install: setup
 	$(BIN)/python -m pytest tests/installing/real_installers.py $(ARGS)
 
-bench: setup $(BENCH)
-	$(BIN)/python -m benchmarks $(SUITE) $(ARGS)
+bench: $(if $(ON_HUB),$(HUB)) $(if $(ON_MAIN),$(BENCH))
+	$(if $(ON_HUB),.venv-hub/bin/python -m benchmarks $(ON_HUB) $(ARGS))
+	$(if $(ON_MAIN),$(BIN)/python -m benchmarks $(ON_MAIN) $(ARGS))
 
 fuzz: setup
 	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(BIN)/python -m pytest -m hypothesis --hypothesis-profile fuzz --timeout 0 -n $(JOBS) $(ARGS)
@@ -60,7 +65,7 @@ lint: setup
 setup: $(MAIN)
 
 clean:
-	rm -rf .venv .venv-ipu .venv-sdk .venv-versions build dist *.egg-info
+	rm -rf .venv .venv-hub .venv-ipu .venv-sdk .venv-versions build dist *.egg-info
 
 $(UV):
 	$(PYTHON) -m venv .venv
@@ -72,4 +77,11 @@ $(MAIN): setup.cfg | $(UV)
 
 $(BENCH): $(MAIN)
 	$(UV) pip install --quiet --python .venv --editable '.[bench]'
+	touch $@
+
+# keras-hub needs an older Keras, so it has an environment of its own. OpenVINO's dependencies are its telemetry and NumPy.
+$(HUB): setup.cfg | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python .venv-hub
+	$(UV) pip install --quiet --python .venv-hub --editable '.[tensorflow,pretrained,runtimes]' pytest pytest-timeout
+	$(UV) pip install --quiet --python .venv-hub --no-deps openvino
 	touch $@

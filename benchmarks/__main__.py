@@ -1,6 +1,7 @@
 """Usage: python -m benchmarks SUITE... [--only CASE,...] [--seconds S]
 
-SUITE is kernels, models, fit, predict, memory, first_call, new_batch, fallback, pass_time, sweep, burgers, ops, or all.
+SUITE is the name of a module here that defines one, such as models, or all. The suites inference and pretrained are
+not among all: they run in the environment that `make bench` sets up for them.
 Results accumulate in a JSON file. `python -m benchmarks docs` writes them into the pages under docs/.
 """
 
@@ -23,7 +24,9 @@ from benchmarks.suite import Suite, figure, matches
 SUITES = (
     *("kernels", "models", "fit", "predict", "memory", "first_call"),
     *("new_batch", "fallback", "pass_time", "sweep", "burgers", "ops"),
+    *("training", "loops"),
 )
+HUB_SUITES = ("inference", "pretrained")
 ROOT = Path(__file__).parents[1]
 
 ONLY = flags.DEFINE_string("only", "", "Run the cases that have all the words of one choice: 'mlp,gelu 16M'.")
@@ -33,8 +36,8 @@ RESULTS = flags.DEFINE_string("results", str(ROOT / "build" / "benchmarks.json")
 
 def main(argv: list[str]) -> None:
     names = [name for word in argv[1:] for name in (SUITES if word == "all" else [word])]
-    if not names or not set(names) <= {*SUITES, "docs"}:
-        raise app.UsageError(f"Expected some of {', '.join(SUITES)}, all or docs. Received: {argv[1:]}")
+    if not names or not set(names) <= {*SUITES, *HUB_SUITES, "docs"}:
+        raise app.UsageError(f"Expected some of {', '.join(SUITES + HUB_SUITES)}, all or docs. Received: {argv[1:]}")
     for name in names:
         if name == "docs":
             write_docs(ROOT / "docs")
@@ -81,7 +84,9 @@ def _load() -> dict:
 
 
 def _save(name: str, case: str, row: dict[str, float]) -> None:
-    results = {**_load(), "machine": _machine()}
+    results = _load()
+    if name not in HUB_SUITES or "machine" not in results:  # Those run on an older Keras.
+        results["machine"] = _machine()
     results.setdefault(name, {})[case] = row
     Path(RESULTS.value).parent.mkdir(parents=True, exist_ok=True)
     Path(RESULTS.value).write_text(json.dumps(results, indent=1))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from unittest import mock
 
 import tensorflow as tf
@@ -17,11 +19,18 @@ from tf_ipu_ops import cache
 from tf_ipu_ops.custom_ops.cpu import build
 
 
-def measure(name: str, seconds: float) -> Row:
+@contextlib.contextmanager
+def cache_without_kernels() -> Iterator[str]:
+    """A folder to be another process's XDG_CACHE_HOME, which holds only the shim."""
     shim = build.shim_path()
     with tempfile.TemporaryDirectory() as home:
         with mock.patch.dict(os.environ, XDG_CACHE_HOME=home):
             cache.built_file(shim.name, lambda path: shutil.copyfile(shim, path))
+        yield home
+
+
+def measure(name: str, seconds: float) -> Row:
+    with cache_without_kernels() as home:
         cold = timing.in_new_process(_first_calls, home, name, tuple(FUNCTION_FORMS))
         warm = timing.in_new_process(_first_calls, home, name, ("ours",))
     return {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import math
 from collections.abc import Iterable, Iterator
 
@@ -11,40 +10,45 @@ import numpy as np
 import opt_einsum
 import tensorflow as tf
 
-from benchmarks import timing
+from benchmarks import peak, timing
 
 _WRITES = ("Assign", "ResourceApply", "ResourceScatter")
+_LOOKUPS = ("GatherV2", "ResourceGather")
+CAPTION = (
+    "`floor` is the longer of the products, as the graph states them, at the measured peak rate of multiply-adds, and "
+    "of the variables' bytes at the memory's measured rate."
+)
 
 
 def milliseconds(step: tf.types.experimental.ConcreteFunction) -> float:
-    """The longer of the step's products at the matrix rate, and of its variables' bytes at the copy rate."""
-    arithmetic = sum(count / matrix_rate(dtype) for dtype, count in flops(step.graph).items())
+    """The longer of the step's products at the peak rate, and of its variables' bytes at the memory's rate."""
+    arithmetic = sum(count / peak.flops_a_millisecond(dtype) for dtype, count in flops(step.graph).items())
     traffic = unavoidable_bytes(step)
-    return max(arithmetic, traffic / copy_rate(traffic))
+    return max(arithmetic, traffic / memory_rate(traffic))
 
 
-@functools.lru_cache(maxsize=None)
-def matrix_rate(dtype: str, size: int = 1536) -> float:
-    """Flops a millisecond on a large product, by the faster of TensorFlow and NumPy."""
-    array = np.ones((size, size), dtype)
-    tensor = tf.constant(array)
-    products = (lambda: array @ array, lambda: tensor @ tensor)
-    return 2 * size**3 / min(timing.elapsed(product) for product in products for _ in range(6))
-
-
-def copy_rate(traffic: int) -> float:
-    """Bytes read and written a millisecond, when there are about `traffic` of them."""
-    tensor = tf.ones(max(traffic // 8, 1 << 18))
-    return 8 * tensor.shape[0] / min(timing.elapsed(lambda: -tensor) for _ in range(8))
+def memory_rate(traffic: int) -> float:
+    """Bytes a millisecond when there are about `traffic` of them, by the faster of copying and only reading."""
+    whole, half = (tf.ones(max(traffic // 4, 1 << 19) // parts) for parts in (1, 2))
+    passes = (lambda: -half, lambda: tf.reduce_sum(whole))
+    return 4 * whole.shape[0] / min(timing.elapsed(one) for one in passes for _ in range(8))
 
 
 def unavoidable_bytes(step: tf.types.experimental.ConcreteFunction) -> int:
-    """Each variable read once, and written once if the step updates it."""
+    """Each variable read once, and written once if the step updates it. Of a table, only the rows that it looks up."""
     sizes = {id(v.handle): v.shape.num_elements() * v.dtype.size for v in step.variables}
-    return sum(
-        sizes.get(id(handle), 0) * (1 + any(op.type.startswith(_WRITES) for op in placeholder.consumers()))
-        for handle, placeholder in step.graph.captures
-    )
+    return sum(_bytes_moved(placeholder, sizes.get(id(handle), 0)) for handle, placeholder in step.graph.captures)
+
+
+def _bytes_moved(handle: tf.Tensor, size: int) -> int:
+    if any(op.type.startswith(_WRITES) for op in handle.consumers()):
+        return 2 * size
+    users = [
+        u for op in handle.consumers() for u in (op.outputs[0].consumers() if op.type == "ReadVariableOp" else [op])
+    ]
+    if all(op.type in _LOOKUPS and op.outputs[0].shape.is_fully_defined() for op in users):
+        return min(size, sum(op.outputs[0].shape.num_elements() * op.outputs[0].dtype.size for op in users))
+    return size
 
 
 def flops(graph: tf.Graph) -> collections.Counter[str]:
@@ -85,8 +89,8 @@ def _multiplications(op: tf.Operation) -> int:
         shapes = [tuple(tensor.shape) for tensor in op.inputs]
         _, path = opt_einsum.contract_path(op.get_attr("equation").decode(), *shapes, shapes=True)
         return math.prod(path.size_dict.values())
-    if op.type.startswith(("Conv2D", "DepthwiseConv2d")):
+    if op.type.startswith(("Conv2D", "Conv3D", "DepthwiseConv2d")):
         image = op.inputs[2] if "Backprop" in op.type else op.outputs[0]
-        kernel = op.outputs[0] if op.type.endswith("Filter") else op.inputs[1]
-        return image.shape.num_elements() * math.prod(kernel.shape[: 2 if op.type.startswith("Depthwise") else 3])
+        kernel = op.outputs[0] if "Filter" in op.type else op.inputs[1]
+        return image.shape.num_elements() * math.prod(kernel.shape[: -2 if op.type.startswith("Depthwise") else -1])
     return 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -23,10 +23,10 @@ KERAS_TRAINING = ("mlp", "transformer", "recommender", "lstm", "separable_cnn")
 KERAS_INFERENCE = ("efficientnet_inference", "convnext_inference")
 
 
-def seeded_step(name: str) -> workloads.Step:
+def seeded_step(name: str, among: Mapping[str, Callable[[], Any]] = workloads.MODELS) -> Any:
     """The workload `name`, with the same weights and dropout masks each time."""
     keras.utils.set_random_seed(0)
-    return workloads.MODELS[name]()
+    return among[name]()
 
 
 def keras_workload(name: str, form: str) -> tuple[keras.Model, int]:

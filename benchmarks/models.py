@@ -16,8 +16,7 @@ def measure(name: str, seconds: float) -> Row:
 
 
 SUITE = Suite(
-    "Milliseconds a step. `floor` is the longer of the step's products at the measured matrix rate and its "
-    "variables' bytes at the measured copy rate.",
+    f"Milliseconds a step. {floor.CAPTION}",
     {name: functools.partial(measure, name) for name in workloads.MODELS},
     seconds=3,
 )

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Dict
+from typing import Dict, Optional
 
 from tabulate import tabulate
 
-Row = Dict[str, float]
+Row = Dict[str, Optional[float]]
+"""None leaves the cell blank: that form cannot run the case."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Ratio:
     def of(self, row: Row) -> float | None:
         if not row.keys() >= {self.ours, *self.rivals}:
             return None
-        return min(row[rival] for rival in self.rivals) / row[self.ours]
+        best = min((row[rival] for rival in self.rivals if row[rival] is not None), default=None)
+        return best and best / row[self.ours]
 
 
 VS_STOCK = Ratio("vs stock", ("stock",))

@@ -39,3 +39,13 @@ def test_only_measured_slots_are_filled():
     filled = publish.fill(page, {"fit": "new"})
     assert filled == page.replace("fit -->\n", "fit -->\nnew\n")
     assert publish.fill(filled, {"fit": "new"}) == filled
+
+
+def test_a_rival_that_cannot_run_is_blank_and_does_not_count():
+    assert cells(Suite("", {}).table({"a": {"stock": 6, "XLA": None, "ours": 2}}))["a"] == [
+        "6",
+        "",
+        "2",
+        "3.00x",
+        "3.00x",
+    ]

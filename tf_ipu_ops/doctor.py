@@ -12,8 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tabulate import tabulate
 
-from tf_ipu_ops import cache, compat, functions, keras_calls
-from tf_ipu_ops.compiler import target
+from tf_ipu_ops import cache, compat, compiler, functions, keras_calls
 from tf_ipu_ops.custom_ops.cpu import build, runtime
 from tf_ipu_ops.custom_ops.poplar import build as poplar_build
 from tf_ipu_ops.reporting.picture import Picture
@@ -53,7 +52,7 @@ def check_cpu() -> str:
         warnings.simplefilter("always", runtime.SlowPathWarning)
         reason = runtime.unavailable_reason(retry=True)
     if reason is None:
-        host = target.host()
+        host = compiler.host().target
         processor = f"{host.cpu} with {host.vector_bytes * 8}-bit vectors"
         return f"Generated code runs, for {processor}. Its shim is {build.shim_path()}"
     if any(warning.category is runtime.SlowPathWarning for warning in caught):

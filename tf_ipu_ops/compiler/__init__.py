@@ -4,13 +4,28 @@ from __future__ import annotations
 
 from tf_ipu_ops.compiler import schedule
 from tf_ipu_ops.compiler.costs import Costs
-from tf_ipu_ops.compiler.machine import Machine
+from tf_ipu_ops.compiler.jit import mapped
+from tf_ipu_ops.compiler.machine import Machine, host
+from tf_ipu_ops.compiler.plan_format import flatten, header
 from tf_ipu_ops.compiler.printer import showing
 from tf_ipu_ops.compiler.program import Program
+from tf_ipu_ops.compiler.schedule.memory import Memory
 from tf_ipu_ops.compiler.schedule.steps import Watch
+from tf_ipu_ops.compiler.target import UnsupportedTargetError
 from tf_ipu_ops.ir.kernel import Kernel
 
-__all__ = ["Machine", "Program", "compile", "showing"]
+__all__ = [
+    "Machine",
+    "Memory",
+    "Program",
+    "UnsupportedTargetError",
+    "compile",
+    "flatten",
+    "header",
+    "host",
+    "mapped",
+    "showing",
+]
 
 
 def compile(kernel: Kernel, machine: Machine, watch: Watch = None) -> Program:

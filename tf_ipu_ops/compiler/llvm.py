@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import struct
 from typing import Callable
 
@@ -15,8 +14,6 @@ _SCALAR_TYPES = {
     "float32": "float",
     "float64": "double",
 }
-# Significant bits, then the exponents, as `math.frexp` counts them, of the least and the greatest normal number.
-_FORMATS = {"float16": (11, -13, 16), "bfloat16": (8, -125, 128), "float32": (24, -125, 128)}
 
 
 def scalar_type(dtype: str) -> str:
@@ -28,16 +25,6 @@ def vector_type(dtype: str, lanes: int) -> str:
     return f"<{lanes} x {_SCALAR_TYPES[dtype]}>"
 
 
-def rounded(value: float, dtype: str) -> float:
-    """The number of the floating-point type `dtype` that is nearest to `value`, with ties to even."""
-    if dtype == "float64" or value == 0 or not math.isfinite(value):
-        return float(value)
-    bits, least, greatest = _FORMATS[dtype]
-    unit = max(math.frexp(value)[1], least) - bits
-    nearest = round(math.ldexp(abs(value), -unit)) * 2.0**unit
-    return math.copysign(nearest if nearest < 2.0**greatest else math.inf, value)
-
-
 def scalar_constant(value: float, dtype: str) -> str:
     """`value` as a literal without its type. Floats round to `dtype`, and integers wrap."""
     if dtype == "bool":
@@ -45,7 +32,7 @@ def scalar_constant(value: float, dtype: str) -> str:
     if dtype in dtypes.INTEGERS:
         half_range = 1 << (8 * dtypes.ITEMSIZE[dtype] - 1)
         return str((int(value) + half_range) % (2 * half_range) - half_range)
-    value = rounded(value, dtype)
+    value = dtypes.rounded(value, dtype)
     if dtype in dtypes.HALVES:
         return str(struct.unpack_from(">h", struct.pack(">e" if dtype == "float16" else ">f", value))[0])
     return "0x" + struct.pack(">d", value).hex().upper()  # LLVM spells a float as the double that equals it.

@@ -41,7 +41,7 @@ class Machine:
         return self.tile_vectors * self.lanes(dtype)
 
 
-def host(threads: int) -> Machine:
+def host(threads: int = 1) -> Machine:
     return Machine(target.host(), threads, **_caches())
 
 

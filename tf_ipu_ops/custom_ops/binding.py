@@ -17,13 +17,11 @@ import tensorflow as tf
 
 from tf_ipu_ops import compat
 from tf_ipu_ops.custom_ops import broadcasting, eager, stock
+from tf_ipu_ops.custom_ops.mark_attributes import FORMULA_ATTRIBUTE, NAME_ATTRIBUTE
 from tf_ipu_ops.custom_ops.operands import check
 from tf_ipu_ops.custom_ops.poplar import binding as poplar
 from tf_ipu_ops.ir import serialize
 from tf_ipu_ops.ops import Gradient, Op
-
-NAME_ATTRIBUTE = "_ipu_op"
-FORMULA_ATTRIBUTE = "_ipu_formula"
 
 before_first_mark: list[Callable[[], None]] = []
 """Each is called once, before the next op is traced: whoever replaces marks gets ready here."""

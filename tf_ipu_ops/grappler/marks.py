@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from typing import Callable, Sequence
 
-from tf_ipu_ops.custom_ops.binding import FORMULA_ATTRIBUTE, NAME_ATTRIBUTE
+from tf_ipu_ops.custom_ops.mark_attributes import FORMULA_ATTRIBUTE, NAME_ATTRIBUTE
 from tf_ipu_ops.grappler.graph import Graph, Node, Output
 from tf_ipu_ops.ir import serialize
 from tf_ipu_ops.ir.formula import Formula

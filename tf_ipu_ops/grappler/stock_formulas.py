@@ -13,8 +13,8 @@ import operator
 from typing import Any, Callable, NamedTuple
 
 from tf_ipu_ops import compat
-from tf_ipu_ops.compiler.llvm import rounded
 from tf_ipu_ops.ir import dtypes
+from tf_ipu_ops.ir.dtypes import rounded
 from tf_ipu_ops.ir.formula import Expr, Formula, Operand, apply, cast, const, placeholder, rewrite, select
 from tf_ipu_ops.ir.primitives import TRANSCENDENTALS
 

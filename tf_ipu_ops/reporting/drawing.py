@@ -11,7 +11,7 @@ from typing import Container, Iterable, Mapping, NamedTuple, Sequence
 import graphviz
 from tensorflow.core.framework import graph_pb2, node_def_pb2, types_pb2
 
-from tf_ipu_ops.custom_ops.binding import NAME_ATTRIBUTE
+from tf_ipu_ops.custom_ops.mark_attributes import NAME_ATTRIBUTE
 from tf_ipu_ops.grappler.record import Record
 from tf_ipu_ops.reporting import summary
 from tf_ipu_ops.reporting.layer_names import Layer, layers_of, recorded_layers

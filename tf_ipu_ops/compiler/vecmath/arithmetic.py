@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from tf_ipu_ops.compiler import llvm
 from tf_ipu_ops.compiler.vecmath.nodes import FORMATS, at_least, bitcast, bits, copysign, fma, iterate
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import Expr, apply, cast, const, select
@@ -17,7 +16,7 @@ def convert(x: Expr, dtype: str) -> Expr:
     if x.dtype == dtype:
         return x
     if x.op == "const" and x.dtype in dtypes.FLOATS and dtype in FORMATS:
-        return const(llvm.rounded(x.value, x.dtype), dtype)
+        return const(dtypes.rounded(x.value, x.dtype), dtype)
     if x.dtype == "bfloat16":
         return convert(bitcast(cast(bitcast(x, "uint16"), "uint32") << 16, "float32"), dtype)
     if x.dtype == "float16":

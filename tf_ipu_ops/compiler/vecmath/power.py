@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 
-from tf_ipu_ops.compiler import llvm
 from tf_ipu_ops.compiler.vecmath.arithmetic import repeated_product
 from tf_ipu_ops.compiler.vecmath.exponential import Reduction, reach
 from tf_ipu_ops.compiler.vecmath.logarithm import extended_log
 from tf_ipu_ops.compiler.vecmath.nodes import copysign, exact_product, fma, rarely
+from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import Expr, apply, cast, const, select
 
 
 def power(x: Expr, y: Expr, tables: bool) -> Expr:
     """e^(y log|x|), with the exponent held in two floats."""
-    cheap = _constant_power(x, llvm.rounded(y.value, y.dtype)) if y.op == "const" else None
+    cheap = _constant_power(x, dtypes.rounded(y.value, y.dtype)) if y.op == "const" else None
     if cheap is not None:
         return cheap
     log, log_error = extended_log(x, tables)

@@ -16,7 +16,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from tf_ipu_ops import cache
-from tf_ipu_ops.compiler import plan_format
+from tf_ipu_ops.compiler import header
 
 SOURCES = Path(__file__).with_name("shim")
 PREBUILT = Path(__file__).with_name("prebuilt")
@@ -50,7 +50,7 @@ def shim_name() -> str:
     sources = [path for path in sorted(SOURCES.iterdir()) if path.suffix in (".cc", ".h")]
     key = cache.digest(
         *(part for path in sources for part in (path.name.encode(), path.read_bytes())),
-        plan_format.header(),
+        header(),
         *(flag for flag in _flags() if flag != f"-I{tf.sysconfig.get_include()}"),
         repr((tf.version.VERSION, tf.version.GIT_VERSION, tf.version.COMPILER_VERSION, platform.machine())),
         repr(sorted(tf.sysconfig.get_build_info().items())),
@@ -112,7 +112,7 @@ def _build(command: Sequence[str], output: Path) -> None:
     # One translation unit, because most of the time goes into TensorFlow's headers.
     unit = output.with_name("shim.cc")
     unit.write_text("".join(f"#include <{source.name}>\n" for source in sorted(SOURCES.glob("*.cc"))))
-    output.with_name("plan_format.h").write_text(plan_format.header())
+    output.with_name("plan_format.h").write_text(header())
     _run([*command, "-shared", f"-I{SOURCES}", f"-I{output.parent}", unit, "-Wl,--no-as-needed", *stubs, "-o", output])
 
 

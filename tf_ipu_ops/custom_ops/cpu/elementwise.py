@@ -9,7 +9,6 @@ from typing import Sequence
 import tensorflow as tf
 
 from tf_ipu_ops import compiler
-from tf_ipu_ops.compiler import machine
 from tf_ipu_ops.custom_ops.cpu import plans
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.builder import Builder, broadcast_shape
@@ -35,4 +34,4 @@ def _compile(formula: Formula, varies: tuple[tuple[bool, ...], ...] | None) -> b
     if varies is None:
         kernel.inputs = [tensor._replace(shape=None) for tensor in kernel.inputs]
     threads = tf.config.threading.get_intra_op_parallelism_threads() or len(os.sched_getaffinity(0))
-    return plans.link([compiler.compile(kernel, machine.host(threads))], resident=True)[0].attribute
+    return plans.link([compiler.compile(kernel, compiler.host(threads))], resident=True)[0].attribute

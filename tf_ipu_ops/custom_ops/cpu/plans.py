@@ -9,7 +9,7 @@ from typing import NamedTuple, Sequence
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2
 
-from tf_ipu_ops.compiler import Program, jit, plan_format
+from tf_ipu_ops.compiler import Program, flatten, mapped
 from tf_ipu_ops.custom_ops.cpu import runtime
 
 _resident: dict[bytes, tuple[mmap.mmap, int]] = {}
@@ -28,10 +28,8 @@ def link(programs: Sequence[Program], resident: bool = False) -> list[Linked]:
     """
     linked = []
     for record, image, sources in Program.link(programs, _dtype_number):
-        address = _resident.setdefault(image, _resident.get(image) or jit.mapped(image))[1] if resident else 0
-        packed = attr_value_pb2.AttrValue.ListValue(
-            i=plan_format.flatten(record, [address]), s=[image] * (not resident)
-        )
+        address = _resident.setdefault(image, _resident.get(image) or mapped(image))[1] if resident else 0
+        packed = attr_value_pb2.AttrValue.ListValue(i=flatten(record, [address]), s=[image] * (not resident))
         linked.append(Linked(runtime.seal(packed.SerializeToString()), sources))
     return linked
 

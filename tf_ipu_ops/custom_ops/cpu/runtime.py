@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ipu_ops import locks
-from tf_ipu_ops.compiler import target
+from tf_ipu_ops import compiler, locks
 from tf_ipu_ops.custom_ops.cpu import build
 
 _OLDEST_TENSORFLOW = (2, 16)
@@ -39,10 +38,10 @@ def _load(retry: bool) -> _Shim:
     try:
         if importlib.util.find_spec("llvmlite") is None:
             raise ImportError("llvmlite is missing. Install it with `pip install llvmlite`.")
-        target.host()
+        compiler.host()
         path = str(build.shim_path(retry))
         return _Shim(tf.load_op_library(path), ctypes.CDLL(path))
-    except (ImportError, OSError, build.BuildError, target.UnsupportedTargetError, tf.errors.NotFoundError) as error:
+    except (ImportError, OSError, build.BuildError, compiler.UnsupportedTargetError, tf.errors.NotFoundError) as error:
         message = f"tf_ipu_ops runs on stock TensorFlow ops, without its generated code. {error}"
         warnings.warn(message, SlowPathWarning, stacklevel=2)
         return _Shim(problem=str(error))

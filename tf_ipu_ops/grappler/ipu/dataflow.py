@@ -8,7 +8,7 @@ from typing import NamedTuple, Sequence
 import tensorflow as tf
 
 from tf_ipu_ops import compat
-from tf_ipu_ops.custom_ops.binding import FORMULA_ATTRIBUTE, NAME_ATTRIBUTE
+from tf_ipu_ops.custom_ops.mark_attributes import FORMULA_ATTRIBUTE, NAME_ATTRIBUTE
 from tf_ipu_ops.custom_ops.poplar import binding as poplar
 from tf_ipu_ops.custom_ops.poplar.lowering import Unsupported
 from tf_ipu_ops.grappler.record import Refusal

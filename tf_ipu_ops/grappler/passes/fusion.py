@@ -9,8 +9,7 @@ import re
 from typing import Sequence
 
 from tf_ipu_ops import compiler
-from tf_ipu_ops.compiler import Machine, machine
-from tf_ipu_ops.compiler.schedule.memory import Memory
+from tf_ipu_ops.compiler import Machine, Memory
 from tf_ipu_ops.grappler.analysis import costs, inference, reasons, regions
 from tf_ipu_ops.grappler.analysis.inference import Analysis
 from tf_ipu_ops.grappler.analysis.weights import Weights
@@ -62,7 +61,7 @@ def fuse(graph: Graph, options: Options, record: Record) -> None:
 
     kernels: dict[Node, Node] = {}
     outputs: dict[Output, Output] = {}
-    weights, host = Weights(graph), machine.host(graph.threads)
+    weights, host = Weights(graph), compiler.host(graph.threads)
     for members in found:
         try:
             costs.require_gain(members, analysis)

@@ -54,7 +54,10 @@ def pooling():
 
 def measure(make, seconds: float) -> Row:
     fn, signature, args = make()
-    forms = {"stock": tf.function(fn, input_signature=signature), "ours": ipu.optimize(fn, input_signature=signature)}
+    # Not `optimize`, whose quicker call would hide the cost.
+    forms = {name: tf.function(fn, input_signature=signature) for name in ("stock", "ours")}
+    with ipu.enabled():
+        forms["ours"](*args)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ipu.SlowPathWarning)
         times = interleaved({name: functools.partial(form, *args) for name, form in forms.items()}, seconds)

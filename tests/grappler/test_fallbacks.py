@@ -71,6 +71,19 @@ def test_an_empty_argument_is_named():
     assert report.fallback_causes[0].cause == "x had the shape [0, 8] where at least one element was expected"
 
 
+def test_a_size_that_follows_from_others_is_worked_out():
+    _, report = started(lambda x, y, z: blend(tf.concat([x, y], 0), z), FIVE, FIVE, ONE, signature=[ROWS] * 3)
+    assert report.fallback_causes[0].cause == (
+        "z had the shape [1, 8] where [10, 8] was expected, as x had the shape [5, 8] and y had the shape [5, 8]"
+    )
+
+
+def test_a_size_out_of_range_names_the_op_and_the_argument():
+    _, report = started(lambda x: tf.reduce_sum(blend(x, x)[2:], 0), ONE, signature=[ROWS])
+    assert "x had the shape [1, 8]" in report.fallback_causes[0].cause
+    assert "StridedSlice" in report.fallback_causes[0].cause
+
+
 def test_an_error_is_the_cause_and_no_reason_to_warn():
     def loss(x, labels):
         return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, x * 2, name="mine") + 1

@@ -22,8 +22,8 @@ from tensorflow.core.framework import graph_pb2
 
 from tf_ipu_ops import locks
 from tf_ipu_ops.custom_ops.cpu import runtime
-from tf_ipu_ops.grappler import fallbacks
 from tf_ipu_ops.grappler.graph import Graph, TensorType
+from tf_ipu_ops.grappler.tally import fallback_warning
 from tf_ipu_ops.ir import sizes
 
 
@@ -115,7 +115,7 @@ def _answer(native: ctypes.CDLL, handler: Handler) -> None:
         if buffers[4] == _Topic.REJECTION:
             raise RuntimeError(f"TensorFlow rejected the rewritten graph: {message.decode(errors='replace')}")
         if buffers[4] == _Topic.FALLBACKS:
-            _warn(fallbacks.warning(message), runtime.SlowPathWarning)
+            _warn(fallback_warning(message), runtime.SlowPathWarning)
         else:
             rewritten, tally = handler(*_read(message, array.array("q", facts)))
             answer = rewritten.SerializeToString() if rewritten else b""

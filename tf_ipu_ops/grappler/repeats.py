@@ -7,10 +7,10 @@ import hashlib
 from typing import NamedTuple
 
 from tf_ipu_ops.grappler import pipeline
-from tf_ipu_ops.grappler.fallbacks import Tally
 from tf_ipu_ops.grappler.graph import Graph
 from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.record import Record
+from tf_ipu_ops.grappler.tally import Tally
 
 
 class Outcome(NamedTuple):

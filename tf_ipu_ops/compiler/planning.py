@@ -9,7 +9,7 @@ from typing import Callable, Mapping, Sequence
 
 from tf_ipu_ops.compiler import codegen, plan_format, schedule
 from tf_ipu_ops.compiler.binding import Symbols
-from tf_ipu_ops.compiler.codegen.function import COLUMNS, ROWS, itemsize, operands_of
+from tf_ipu_ops.compiler.codegen.function import COLUMNS, ROWS, itemsize, numbered_bounds, operands_of
 from tf_ipu_ops.compiler.costs import CHUNK_CYCLES, WAKE_CYCLES, Costs
 from tf_ipu_ops.compiler.machine import LINE, Machine
 from tf_ipu_ops.compiler.plan_format import GRID_RANK, Operand, Place, PlanRecord, Preparation, Result, Signature
@@ -210,6 +210,7 @@ class _Tables:
             slot = ~places[buffer] if buffer in places else self._slot(buffer)
             scaled = self.symbols.sizes(x * itemsize(buffer) for x in (offset, *steps))
             operands.append(Operand(slot, scaled[0], scaled[1:]))
+        stage = numbered_bounds(stage)
         if step.columns is not None and isinstance(stage, Map):
             stage = stage.with_loops((*stage.loops[:-1], COLUMNS), lambda strides: strides)
         if rank:

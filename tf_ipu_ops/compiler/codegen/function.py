@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from typing import Callable, NamedTuple, Sequence
@@ -34,6 +35,18 @@ def operands_of(stage: Stage) -> tuple[list[Access], list[list[tuple[int, Dim]]]
         for access in stage.accesses
     ]
     return [*stage.accesses, *positions], bounds
+
+
+def numbered_bounds(stage: Stage) -> Stage:
+    """With the number of each bound's operand in place of its offset, which the shim applies.
+
+    Positions that differ only along the grid would otherwise become one operand once the code has lost those loops.
+    """
+    accesses = tuple(
+        access._replace(bounds=tuple(bound._replace(offset=i) for bound, (i, _) in zip(access.bounds, own)))
+        for access, own in zip(stage.accesses, operands_of(stage)[1])
+    )
+    return dataclasses.replace(stage, reads=accesses[: len(stage.reads)], writes=accesses[len(stage.reads) :])
 
 
 class Pointer(NamedTuple):

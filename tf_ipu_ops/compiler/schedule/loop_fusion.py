@@ -58,7 +58,7 @@ def _fused(phase: Phase, readers: dict[Buffer, set[Stage | None]]) -> list[Stage
 
 def _passes_in_registers(writer: Stage, write: Access, reader: Stage, read: Access) -> bool:
     """Whether each iteration of `reader` takes exactly what the same iteration of `writer` gave."""
-    if not isinstance(writer, Map) or not isinstance(reader, Map):
+    if not isinstance(writer, Map) or not isinstance(reader, Map) or read.bounds or write.bounds:
         return False
     count = sizes.product(shared_rows(writer, write, reader, read))
     return count == write.buffer.size == sizes.product(writer.loops) == sizes.product(reader.loops)

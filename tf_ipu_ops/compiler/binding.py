@@ -93,8 +93,10 @@ class Symbols:
             return
         factor = sizes.product(other.size for other in names if other != name) * coefficient
         value = actual - (expected - name.size * factor)
-        sign = 1 if coefficient > 0 else -1
-        value = 1 if len(parts) > 1 else sizes.quotient(value * sign, factor * sign)
+        if len(parts) > 1:
+            value = 1
+        else:  # `actual` may be the least that a quotient's numerator can be, so `expected` must not fall short of it.
+            value = sizes.divide_up(value, factor) if coefficient > 0 else sizes.quotient(-value, -factor)
         open_operands = [x for x in name.operands if self._unknown(x)]
         if not name.operands:
             yield name, True, value

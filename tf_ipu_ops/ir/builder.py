@@ -8,7 +8,7 @@ import numpy as np
 
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.formula import Expr, cast, const, placeholder, select
-from tf_ipu_ops.ir.kernel import POSITIONS, Buffer, Contraction, Kernel, Map, Stage, Store, Tensor
+from tf_ipu_ops.ir.kernel import POSITIONS, Buffer, Contraction, Gather, Kernel, Map, Stage, Store, Tensor
 from tf_ipu_ops.ir.sizes import Dim, Size
 from tf_ipu_ops.ir.views import View
 
@@ -172,6 +172,26 @@ class Builder:
 
     def sum(self, x: View, axes: Sequence[int]) -> View:
         return self.cast(self.reduce("add", x, axes), x.dtype)
+
+    def gather(self, table: View, indices: View, axis: int, batch: int = 0) -> View:
+        """`table` with the axes of `indices` in place of `axis`, but for the first `batch`, which they share.
+
+        An index that is out of range counts as 0.
+        """
+        table, indices = (self.whole(x) if x.bounds or x.buffer is POSITIONS else x for x in (table, indices))
+        own, after = indices.rank - batch, table.rank - axis - 1
+        shape = (*table.shape[:axis], *indices.shape[batch:], *table.shape[axis + 1 :])
+        reads = (
+            table.access.restrided(lambda s: (*s[:axis], *[0] * own, *s[axis + 1 :])),
+            indices.access.restrided(lambda s: (*s[:batch], *[0] * (axis - batch), *s[batch:], *[0] * after)),
+        )
+
+        def make() -> View:
+            out = View.new(table.dtype, shape)
+            self.add(Gather(shape, reads, (out.access,), out.rank, self.origin, table.shape[axis], table.strides[axis]))
+            return out
+
+        return self.once(("gather", table, indices, axis, batch), make)
 
     def check(self, invalid: View) -> None:
         """Makes the kernel refuse its arguments if any element of `invalid` is true."""

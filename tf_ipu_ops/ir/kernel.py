@@ -202,6 +202,17 @@ class Contraction(Stage):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Gather(Stage):
+    """Copies the element that lies `index * pitch` past read 0, where `index` is read 1, an int32 or int64.
+
+    An index outside `range(limit)` counts as 0, so it never reads outside the table. No access has bounds.
+    """
+
+    limit: Dim
+    pitch: Dim
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class SegmentSum(Stage):
     """Its one loop runs over rows of `width` elements; each is the sum of the given rows that bear its number.
 

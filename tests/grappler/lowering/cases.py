@@ -116,3 +116,13 @@ def check_declined(fn, arguments, reason, signature=None):
     optimized = Optimized(with_neighbours(fn), signature)
     assert_same(optimized(*arguments), with_neighbours(fn)(*arguments))
     assert any(reason in refusal.reason for refusal in optimized.report.declined), optimized.report.declined
+
+
+def check_raises(fn, calls, message):
+    """Each of `calls` is arguments that eager TensorFlow rejects, and so must the pass, for known and unknown sizes."""
+    for signature in (None, [tf.TensorSpec([None] * x.shape.rank, x.dtype) for x in calls[0]]):
+        optimized = Optimized(with_neighbours(fn), signature)
+        for arguments in calls:
+            for function in (fn, optimized):
+                with pytest.raises((tf.errors.OpError, ValueError), match=message):
+                    function(*arguments)

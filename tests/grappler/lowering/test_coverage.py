@@ -12,6 +12,7 @@ from tests.grappler.lowering import (
     cases,
     test_convolutions,
     test_elementwise,
+    test_gathers,
     test_layout,
     test_pooling,
     test_products,
@@ -30,6 +31,7 @@ pytestmark = needs_the_pass
 TABLES = (
     test_convolutions,
     test_elementwise,
+    test_gathers,
     test_layout,
     test_pooling,
     test_products,
@@ -46,12 +48,13 @@ def first_case(op):
 
 
 SAMPLES = ("Conv2D", "DepthwiseConv2dNative", "Einsum", "LogSoftmax", "Max", "StatelessRandomUniformV2", "StridedSlice")
-one_case_of_each_loop = pytest.mark.parametrize("op", [*SAMPLES, "Transpose", "UnsortedSegmentSum"])
+one_case_of_each_loop = pytest.mark.parametrize("op", [*SAMPLES, "GatherV2", "Transpose", "UnsortedSegmentSum"])
 
 
 def test_every_rule_has_a_case():
     """Each stock formula and each of the package's ops has a test of its own; they share one rule."""
-    tested = {op for ops in (test_variables.OPS, "VariableShape", *(case.ops for case in CASES)) for op in ops.split()}
+    stateful = (test_variables.OPS, test_gathers.VARIABLE_OPS, "VariableShape")
+    tested = {op for ops in (*stateful, *(case.ops for case in CASES)) for op in ops.split()}
     assert set(RULES) - tested - set(STOCK_OPS) == {marks.PACKAGE_OP, *IDENTITIES}
 
 

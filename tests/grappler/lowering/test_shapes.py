@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tests.grappler.harness import Optimized, assert_same, needs_the_pass, whole_numbers
+from tests.grappler.harness import needs_the_pass
 from tests.grappler.lowering.cases import (
     Case,
     N,
@@ -10,7 +10,6 @@ from tests.grappler.lowering.cases import (
     check_declined,
     every_variant,
     with_gradients,
-    with_neighbours,
 )
 
 pytestmark = needs_the_pass
@@ -62,12 +61,3 @@ def test_the_axes_of_a_broadcast_are_guessed_only_for_a_sum():
 
     signature = [tf.TensorSpec([None, 2]), tf.TensorSpec([2])]
     check_declined(axes, [tf.ones([1, 2]), tf.ones([2])], "does not just undo a broadcast", signature)
-
-
-def test_a_gather_of_data_stays_with_tensorflow():
-    def fn(x):
-        return tf.gather(x, [2, 0])
-
-    optimized = Optimized(with_neighbours(fn))
-    assert_same(optimized(whole_numbers((4, 3))), with_neighbours(fn)(whole_numbers((4, 3))))
-    assert "GatherV2" not in optimized.fused_ops

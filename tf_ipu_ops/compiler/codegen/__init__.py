@@ -6,12 +6,12 @@ import dataclasses
 import sys
 from typing import Any, Hashable, NamedTuple
 
-from tf_ipu_ops.compiler.codegen import contraction, maps, segment_sum, transpose
+from tf_ipu_ops.compiler.codegen import contraction, gather, maps, segment_sum, transpose
 from tf_ipu_ops.compiler.codegen.function import Function
 from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.compiler.schedule.blocks import BlockStage
 from tf_ipu_ops.ir.formula import Expr
-from tf_ipu_ops.ir.kernel import POSITIONS, Access, Contraction, Map, SegmentSum, Stage
+from tf_ipu_ops.ir.kernel import POSITIONS, Access, Contraction, Gather, Map, SegmentSum, Stage
 from tf_ipu_ops.ir.sizes import Dim
 
 
@@ -53,6 +53,8 @@ def _generate(step: BlockStage, machine: Machine) -> Code:
     function = Function(stage, machine)
     if isinstance(stage, Contraction):
         contraction.generate(function, stage, step.partial[0], step.streams)
+    elif isinstance(stage, Gather):
+        gather.generate(function, stage)
     elif isinstance(stage, SegmentSum):
         segment_sum.generate(function, stage)
     elif isinstance(stage, Map) and transpose.applies(stage, machine.target):

@@ -145,6 +145,40 @@ class Function:
 
         self.when(self.body.value(f"icmp slt i64 {start}, {stop}"), lambda: self.loop(start, stop, step, (), iteration))
 
+    def nest(
+        self,
+        counts: Sequence[str],
+        pointers: Sequence[Pointer],
+        strides: Sequence[Sequence[str]],
+        inside: Callable[[Sequence[Pointer]], object],
+    ) -> None:
+        """One loop for each of `counts`, along which each pointer moves by its leading `strides`."""
+
+        def iteration(index: str) -> None:
+            moved = [self.advance(pointer, index, own[0]) for pointer, own in zip(pointers, strides)]
+            self.nest(counts[1:], moved, [own[1:] for own in strides], inside)
+
+        if counts:
+            self.range("0", counts[0], 1, iteration)
+        else:
+            inside(pointers)
+
+    def lanes_for(self, size: Dim, element_bytes: int) -> int:
+        """Those of a register, or fewer if `size` elements need no more."""
+        native = self.target.vector_bytes // element_bytes
+        return min(native, 1 << (size - 1).bit_length()) if isinstance(size, int) else native
+
+    def vectors(self, size: Dim, count: str, lanes: int, inside: Callable[[str, str | None], object]) -> None:
+        """Covers `size` elements, which is `count` at run time. `inside` gets each vector's start and mask."""
+        if isinstance(size, int) and size <= lanes:
+            inside("0", None if size == lanes else self.first_lanes(size, lanes))
+            return
+        whole = self.round_down(count, lanes)
+        self.range("0", whole, lanes, lambda i: inside(i, None))
+        if sizes.divide(size, lanes) is None:
+            rest = self.body.value(f"sub i64 {count}, {whole}")
+            self.range(whole, count, lanes, lambda i: inside(i, self.first_lanes(rest, lanes)))
+
     def round_down(self, number: str, multiple: int) -> str:
         return self.body.value(f"sub i64 {number}, {self.body.value(f'urem i64 {number}, {multiple}')}")
 
@@ -186,20 +220,26 @@ class Function:
         limit = self.splat(self.body.value(f"trunc i64 {count} to i32"), "i32", lanes)
         return self.body.value(f"icmp slt <{lanes} x i32> {_list('i32', range(lanes))}, {limit}")
 
-    def load(self, pointer: Pointer, stride: str, lanes: int, mask: str | None = None) -> str:
-        """Lanes outside `mask` repeat nothing from memory: they hold 1, which no formula finds special."""
+    def element(self, pointer: Pointer) -> str:
+        return self.body.value(f"load {_stored_type(pointer.buffer.dtype)}, ptr {pointer.address}")
+
+    def load(self, pointer: Pointer, stride: str, lanes: int, mask: str | None = None, moves: str | None = None) -> str:
+        """Lanes outside `mask` repeat nothing from memory: they hold 1, which no formula finds special.
+
+        `moves` is a vector of i64: by how many elements each lane's address lies further on.
+        """
         body, dtype = self.body, pointer.buffer.dtype
         if pointer.buffer is POSITIONS:
             first = self.splat(body.value(f"ptrtoint ptr {pointer.address} to i64"), "i64", lanes)
             return body.value(f"add <{lanes} x i64> {first}, {self._offsets(stride, lanes)}")
         kind = _stored_type(dtype)
         vector = f"<{lanes} x {kind}>"
-        if stride == "0":
-            value = self.splat(body.value(f"load {kind}, ptr {pointer.address}"), kind, lanes)
-        elif stride == "1" and mask is None:
+        if stride == "0" and not moves:
+            value = self.splat(self.element(pointer), kind, lanes)
+        elif stride == "1" and not (mask or moves):
             value = body.value(f"load {vector}, ptr {pointer.address}, align 1")
         else:
-            name, address = self._masked("load", "gather", pointer, stride, lanes)
+            name, address = self._masked("load", "gather", pointer, stride, lanes, moves)
             ones = llvm.splat_constant(1, "uint8" if dtype == "bool" else dtype, lanes)
             value = body.call(vector, name, address, ("i32", "1"), self._mask(mask, lanes), (vector, ones))
         return body.value(f"icmp ne {vector} {value}, zeroinitializer") if dtype == "bool" else value
@@ -231,13 +271,15 @@ class Function:
         self.choose(condition, (), branch)
 
     def _masked(
-        self, dense: str, strided: str, pointer: Pointer, stride: str, lanes: int
+        self, dense: str, strided: str, pointer: Pointer, stride: str, lanes: int, moves: str | None = None
     ) -> tuple[str, tuple[str, str]]:
         kind = _stored_type(pointer.buffer.dtype)
         suffix = f"v{lanes}{ {'float': 'f32', 'double': 'f64'}.get(kind, kind) }"
-        if stride == "1":
+        if stride == "1" and not moves:
             return f"llvm.masked.{dense}.{suffix}.p0", ("ptr", pointer.address)
-        each = f"getelementptr {kind}, ptr {pointer.address}, <{lanes} x i64> {self._offsets(stride, lanes)}"
+        offsets = self._offsets(stride, lanes)
+        offsets = self.body.value(f"add <{lanes} x i64> {offsets}, {moves}") if moves else offsets
+        each = f"getelementptr {kind}, ptr {pointer.address}, <{lanes} x i64> {offsets}"
         return f"llvm.masked.{strided}.{suffix}.v{lanes}p0", (f"<{lanes} x ptr>", self.body.value(each))
 
     def _offsets(self, stride: str, lanes: int) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tf_ipu_ops.grappler.lowering import (  # noqa: F401  Importing a family registers its rules.
     convolutions,
     elementwise,
+    gathers,
     layout,
     pooling,
     products,

@@ -9,7 +9,7 @@ import numpy as np
 
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, axis, broadcastable, integers, known, require, rule, shape_of
-from tf_ipu_ops.ir import dtypes, sizes
+from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.builder import broadcast_shape
 from tf_ipu_ops.ir.sizes import Dim
 from tf_ipu_ops.ir.views import View
@@ -129,12 +129,3 @@ def dynamic_stitch(b: Lowering, node: Node, *operands: View) -> View:
         stitched.update(zip(integers(positions, "positions"), known(values, "values")))
     require(sorted(stitched) == list(range(len(stitched))), "it leaves gaps")
     return _indices(b, node, [stitched[i] for i in range(len(stitched))])
-
-
-@rule("GatherV2")
-def gather(b: Lowering, node: Node, x: View, indices: View, along: View) -> View:
-    is_shape = x.rank == 1 and x.dtype in dtypes.INTEGERS and not node.attribute("batch_dims")
-    require(is_shape, "TensorFlow's kernel already reads each element once")
-    values, picks = known(x, "operand"), integers(indices, "indices")
-    require(axis(along, 1) == 0 and all(0 <= i < len(values) for i in picks), "an index is out of range")
-    return b.reshape(_indices(b, node, [values[i] for i in picks]), indices.shape)

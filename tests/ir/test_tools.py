@@ -68,6 +68,15 @@ def test_arguments_are_refused(x, message):
         interpret(strided_convolution(), [x, W])
 
 
+def test_a_gather_takes_a_bad_index_for_0():
+    b = Builder()
+    kernel = b.finish([b.gather(b.argument("float32", (n, 2)), b.argument("int32", (4,)), 0)], {})
+    verify(kernel)
+    assert "out0[2*i + j] = in0[j + (2)*index]" in printer.text(kernel)
+    (output,), _ = interpret(kernel, [X, np.int32([6, -1, 7, 2])])
+    np.testing.assert_array_equal(output, X[[6, 0, 0, 2]])
+
+
 def test_a_segment_sum():
     b = Builder()
     labels, rows, out = b.argument("int32", (7,)), b.argument("float32", (7, 2)), View.new("float32", (3, 2))

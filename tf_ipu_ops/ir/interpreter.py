@@ -12,7 +12,19 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from tf_ipu_ops.ir import evaluation, sizes
-from tf_ipu_ops.ir.kernel import POSITIONS, Access, Bound, Buffer, Contraction, Kernel, Map, SegmentSum, Stage, identity
+from tf_ipu_ops.ir.kernel import (
+    POSITIONS,
+    Access,
+    Bound,
+    Buffer,
+    Contraction,
+    Gather,
+    Kernel,
+    Map,
+    SegmentSum,
+    Stage,
+    identity,
+)
 from tf_ipu_ops.ir.sizes import Dim, Symbol
 from tf_ipu_ops.ir.verifier import InvalidKernelError
 
@@ -171,6 +183,14 @@ def _contraction(stage: Contraction, state: State) -> None:
         (value,) = evaluation.evaluate([stage.epilogue], [value, None, *(state.read(x, rest) for x in others)])
     is_cut = any(loop < stage.divisible for loop in stage.summed)  # Only such a sum may share its buffer.
     state.write(stage.writes[0], rest, value, "add" if is_cut else None)
+
+
+@execute.register(Gather)
+def _gather(stage: Gather, state: State) -> None:
+    table, indices = stage.reads
+    index = state.read(indices, stage.loops).astype(np.int64)
+    shift = np.where((index >= 0) & (index < state.size(stage.limit)), index, 0) * state.size(stage.pitch)
+    state.write(stage.writes[0], stage.loops, state.read(table, stage.loops, shift))
 
 
 @execute.register(SegmentSum)

@@ -7,7 +7,19 @@ import functools
 from typing import Iterable, Sequence
 
 from tf_ipu_ops.ir.formula import Expr, walk
-from tf_ipu_ops.ir.kernel import POSITIONS, Access, Bound, Buffer, Contraction, Kernel, Map, SegmentSum, Stage, Tensor
+from tf_ipu_ops.ir.kernel import (
+    POSITIONS,
+    Access,
+    Bound,
+    Buffer,
+    Contraction,
+    Gather,
+    Kernel,
+    Map,
+    SegmentSum,
+    Stage,
+    Tensor,
+)
 from tf_ipu_ops.ir.sizes import Dim
 
 _INFIX = {
@@ -167,6 +179,14 @@ def _contraction(stage: Contraction, printer: Printer) -> list[str]:
         steps, (value,) = formulas([stage.epilogue], ["total", "", *others])
         lines, total = [*lines, f"total = {total}", *steps], value
     return [*lines, printer.write(stage.writes[0], total)]
+
+
+@body.register(Gather)
+def _gather(stage: Gather, printer: Printer) -> list[str]:
+    table, indices = stage.reads
+    element = f"{printer.element(table)[:-1]} + ({printer.size(stage.pitch)})*index]"
+    index = f"index = {printer.read(indices)} if it is in range({printer.size(stage.limit)}) else 0"
+    return [index, printer.write(stage.writes[0], element)]
 
 
 @body.register(SegmentSum)

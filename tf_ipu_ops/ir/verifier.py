@@ -10,7 +10,7 @@ from typing import Iterator, Sequence
 
 from tf_ipu_ops.ir import printer, sizes
 from tf_ipu_ops.ir.formula import Expr, walk
-from tf_ipu_ops.ir.kernel import POSITIONS, Access, Buffer, Contraction, Kernel, Map, SegmentSum, Stage, writers
+from tf_ipu_ops.ir.kernel import POSITIONS, Access, Buffer, Contraction, Gather, Kernel, Map, SegmentSum, Stage, writers
 from tf_ipu_ops.ir.sizes import Dim
 
 _REDUCTIONS = ("add", "mul", "maximum", "minimum", "and", "or")
@@ -133,6 +133,22 @@ def _contraction(stage: Contraction) -> Iterator[str]:
         yield "what follows its sum varies along a summed loop"
     if stage.epilogue is not None:
         yield from formula_faults([stage.epilogue], [a.buffer.dtype, None, *(read.buffer.dtype for read in others)])
+
+
+@faults.register(Gather)
+def _gather(stage: Gather) -> Iterator[str]:
+    yield from _indexing_faults(stage)
+    table = stage.reads[0]
+    if _leaves_its_buffer(table.restrided(lambda strides: (*strides, stage.pitch)), (*stage.loops, stage.limit)):
+        yield "an index within its limit leaves the table"
+
+
+def _indexing_faults(stage: Stage) -> Iterator[str]:
+    if len(stage.reads) != 2 or len(stage.writes) != 1 or any(access.bounds for access in stage.accesses):
+        yield "it does not have two reads and one write, without bounds"
+    values, indices, out = (access.buffer for access in stage.accesses)
+    if indices.dtype not in ("int32", "int64") or values.dtype != out.dtype or POSITIONS in (values, indices):
+        yield "it does not read stored values of its result's dtype, and stored indices of int32 or int64"
 
 
 @faults.register(SegmentSum)

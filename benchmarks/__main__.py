@@ -22,7 +22,7 @@ from benchmarks import publish
 from benchmarks.suite import Suite, figure, matches
 
 SUITES = (
-    *("kernels", "models", "fit", "predict", "memory", "first_call"),
+    *("kernels", "models", "calls", "fit", "predict", "memory", "first_call"),
     *("new_batch", "fallback", "pass_time", "sweep", "burgers", "ops"),
     *("training", "loops"),
 )

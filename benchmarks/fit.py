@@ -1,56 +1,66 @@
-"""The Keras models through `model.fit`, with a ragged last batch."""
+"""How much of a step's gain is left in a whole call of `fit`."""
 
 from __future__ import annotations
 
 import functools
-import statistics
-import time
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from benchmarks import timing
-from benchmarks.forms import FUNCTION_FORMS, called_as, keras_workload
-from benchmarks.suite import VS_BETTER, VS_STOCK, Ratio, Row, Suite
+from benchmarks import processes, workloads
+from benchmarks.forms import KERAS_INFERENCE, KERAS_TRAINING, keras_workload, seeded_step
+from benchmarks.suite import VS_BETTER, VS_JAX, VS_STOCK, Ratio, Row, Suite
 
-# Enough that the epoch outweighs the input pipeline, which each call of fit builds anew.
-FULL_BATCHES = {"mlp": 150, "transformer": 40, "recommender": 40, "lstm": 60, "separable_cnn": 16}
-_ROUNDS = 3
+BATCHES = 10
+_STEP_GAIN = Ratio("step vs stock", ("stock step",), "ours step")
 
 
-class _Stopwatch(keras.callbacks.Callback):
-    """Times the epoch alone. After it, `fit` often waits up to a second for its input pipeline to shut down."""
+def make_call(name: str, form: str) -> Callable[[], Any]:
+    if name not in (*KERAS_TRAINING, *KERAS_INFERENCE):
+        return _fit_with_own_step(name, form)
+    model, batch = keras_workload(name, form)
+    x = np.random.default_rng(0).standard_normal((BATCHES * batch, *model.input_shape[1:]), "float32")
+    if name in KERAS_INFERENCE:
+        return functools.partial(model.predict, x, batch, verbose=0)
+    labels = np.arange(len(x)) % 10
+    return lambda: model.fit(x, labels, batch, verbose=0).history["loss"]
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.milliseconds: list[float] = []
 
-    def on_epoch_begin(self, epoch, logs=None) -> None:
-        self.started = time.perf_counter()
+def _fit_with_own_step(name: str, form: str) -> Callable[[], Any]:
+    step, model = seeded_step(name), keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    model.train_step = lambda data: {"residual": step()}
+    model.compile(jit_compile=form == "XLA")
+    return lambda: model.fit(np.zeros((BATCHES, 1)), batch_size=1, verbose=0).history["residual"]
 
-    def on_epoch_end(self, epoch, logs=None) -> None:
-        self.milliseconds.append((time.perf_counter() - self.started) * 1e3)
+
+def make_step(name: str) -> Callable[[], None]:
+    step = tf.function(seeded_step(name))
+
+    def call() -> None:
+        step()
+
+    return call
 
 
 def measure(name: str, seconds: float) -> Row:
-    calls, watches = {}, {form: _Stopwatch() for form in FUNCTION_FORMS}
-    for form, watch in watches.items():
-        model, batch = keras_workload(name, form)
-        rows = FULL_BATCHES[name] * batch + batch // 3
-        x = np.random.default_rng(0).standard_normal((rows, *model.input_shape[1:]), "float32")
-        options = {"verbose": 0, "shuffle": False, "callbacks": [watch]}
-        calls[form] = called_as(form, model.fit, x, np.arange(rows) % 10, batch, **options)
-    stock, ours = (calls[form]().history["loss"][0] for form in ("stock", "ours"))
-    whole = timing.interleaved(calls, seconds, min_rounds=_ROUNDS)
-    epochs = {form: statistics.median(watch.milliseconds[-_ROUNDS:]) for form, watch in watches.items()}
-    return {**epochs, "stock call": whole["stock"], "our call": whole["ours"], "loss difference": abs(ours / stock - 1)}
+    is_portable = name in (*KERAS_TRAINING, *KERAS_INFERENCE)
+    makers = {
+        form: functools.partial(make_call, name, form) for form in processes.FORMS if is_portable or form != "JAX"
+    }
+    makers.update({f"{form} step": functools.partial(make_step, name) for form in ("stock", "ours")})
+    row, results = processes.interleaved(makers, seconds, min_rounds=3)
+    np.testing.assert_allclose(results["ours"], results["stock"], rtol=1e-3, atol=1e-4)
+    return {**row, "% kept": 100 * VS_STOCK.of(row) / _STEP_GAIN.of(row)}
 
 
 SUITE = Suite(
-    "Milliseconds for an epoch of that many batches and a third of one, and for the whole `call` of `fit`, which "
-    "often also waits for TensorFlow's input pipeline to shut down. `loss difference` is between our first epoch's "
-    "loss and stock's, relative, from the same seed.",
-    {f"{name} {count}": functools.partial(measure, name) for name, count in FULL_BATCHES.items()},
-    ratios=(VS_STOCK, VS_BETTER, Ratio("call vs stock", ("stock call",), "our call")),
+    f"Milliseconds a whole `fit` of {BATCHES} batches, and a step of the same model as a bare `tf.function`. "
+    "`% kept` is the call's gain over stock as a share of the step's. The PINNs have a custom `train_step`, and "
+    "the inference models go through `predict`.",
+    {name: functools.partial(measure, name) for name in workloads.MODELS},
+    ratios=(VS_STOCK, VS_BETTER, VS_JAX, _STEP_GAIN),
     seconds=3,
 )

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from benchmarks import workloads
-from tf_ipu_ops import grappler
+from tf_ipu_ops import grappler, switch
 
 FUNCTION_FORMS: dict[str, Callable[..., Any]] = {
     "stock": tf.function,
@@ -33,7 +33,7 @@ def keras_workload(name: str, form: str) -> tuple[keras.Model, int]:
     """The compiled model inside the workload `name`, and its batch size."""
     parts = inspect.getclosurevars(seeded_step(name)).nonlocals
     model, batch = parts["model"], next(parts[key] for key in ("x", "images", "image") if key in parts)
-    model.compile(parts.get("optimizer"), parts.get("loss_fn"), jit_compile=form == "XLA")
+    model.compile(parts.get("optimizer"), parts.get("loss_fn"), jit_compile=form in ("XLA", "JAX"))
     return model, batch.shape[0]
 
 
@@ -41,7 +41,7 @@ def called_as(form: str, function: Callable[..., Any], *args: Any, **kwargs: Any
     """A call of `function` that has the pass on only if `form` is ours."""
 
     def call() -> Any:
-        with grappler.enabled() if form == "ours" else contextlib.nullcontext():
+        with switch.enabled() if form == "ours" else contextlib.nullcontext():
             return function(*args, **kwargs)
 
     return call

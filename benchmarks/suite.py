@@ -30,6 +30,7 @@ class Ratio:
 
 VS_STOCK = Ratio("vs stock", ("stock",))
 VS_BETTER = Ratio("vs better", ("stock", "XLA"))
+VS_JAX = Ratio("vs JAX", ("JAX",))
 
 
 @dataclasses.dataclass(frozen=True)

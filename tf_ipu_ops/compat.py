@@ -179,6 +179,18 @@ VariableSpec = resource_variable_ops.VariableSpec
 assign_variable = gen_resource_variable_ops.assign_variable_op
 
 
+def next_tensors(iterator: Any) -> list[tf.Tensor]:
+    """The flat tensors of a dataset's next element, eagerly. `next` spends longer on their structure than on them."""
+    try:
+        return tf.raw_ops.IteratorGetNext(
+            iterator=iterator._iterator_resource,
+            output_types=iterator._flat_output_types,
+            output_shapes=iterator._flat_output_shapes,
+        )
+    except tf.errors.OutOfRangeError:
+        raise StopIteration from None
+
+
 def is_default_strategy(strategy: Any) -> bool:
     return type(strategy) is distribute_lib._DefaultDistributionStrategy
 

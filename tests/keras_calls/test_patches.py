@@ -64,6 +64,17 @@ def test_disable_puts_everything_back():
     assert builds_a_pipeline(model)
 
 
+def test_disable_keeps_another_library_s_later_change():
+    trainer = sys.modules[KIND.TRAINER]
+    stock = trainer.potentially_ragged_concat
+    try:
+        with ipu.enabled():
+            trainer.potentially_ragged_concat = print
+        assert trainer.potentially_ragged_concat is print
+    finally:
+        trainer.potentially_ragged_concat = stock
+
+
 def test_the_option_leaves_keras_alone():
     model, before = small_model(), attributes()
     with ipu.enabled():
@@ -94,7 +105,7 @@ def test_another_strategy_gets_keras_s_own_path():
         assert model.predict_function is vars(model)["predict_function"]
 
 
-def test_later_steps_match_no_arguments_and_metrics_are_reset_directly(monkeypatch):
+def test_later_steps_match_no_arguments_and_metrics_are_read_and_reset_directly(monkeypatch):
     model = small_model()
 
     def calls():
@@ -106,6 +117,8 @@ def test_later_steps_match_no_arguments_and_metrics_are_reset_directly(monkeypat
         calls(), calls()
         monkeypatch.setattr(compat.Function, "_call", None)
         calls()
+        if compat.KERAS_3:
+            monkeypatch.setattr(compat.resource_variable_ops.BaseResourceVariable, "_read_variable_op", None)
         assert all(model.get_metrics_result().values())
         monkeypatch.setattr(compat.resource_variable_ops.BaseResourceVariable, "assign", None)
         model.reset_metrics()

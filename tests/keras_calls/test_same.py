@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import gc
 import itertools
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ import tf_ipu_ops as ipu
 from tests.keras_calls.harness import ROWS, W, Witness, X, Y, counting_pipelines, needs_known_tensorflow
 from tf_ipu_ops import compat
 from tf_ipu_ops.compat import keras
+from tf_ipu_ops.keras_calls.batches import Batches
 
 pytestmark = needs_known_tensorflow
 SCENARIOS, WITH_PIPELINE = {}, set()
@@ -208,6 +211,8 @@ def generators_and_sequences(witness):
     model, sequence = witness.model(), Sequence()
     witness.call(model.fit, sequence, epochs=2, validation_data=Sequence(), shuffle=False)
     witness.call(model.predict, sequence)
+    if compat.KERAS_3:
+        witness.call(model.predict, Sequence(workers=2))
     witness.call(model.fit, (sequence[index % 3] for index in itertools.count()), epochs=2, steps_per_epoch=4)
     witness.call(model.evaluate, (sequence[index] for index in range(3)))
     witness.call(model.fit, sequence, epochs=2, shuffle=True)
@@ -290,6 +295,25 @@ def test_a_slow_generator_is_loaded_beside_the_steps_and_can_be_used_again():
     assert int(model.optimizer.iterations.numpy()) == 12
     assert next(generator)[0] is X
     assert threads == {threading.current_thread().name, "tf_ipu_ops batches_0"}
+
+
+def test_the_copy_of_the_data_is_freed_when_the_call_returns(monkeypatch):
+    model, copies, stock = Witness().model(), [], Batches.__init__
+
+    def note(self, data, *args):
+        copies.extend(map(weakref.ref, tf.nest.flatten(data)))
+        stock(self, data, *args)
+
+    with ipu.enabled(fuse=False):
+        for is_noted in (False, True):  # Tracing makes cycles.
+            monkeypatch.setattr(Batches, "__init__", note if is_noted else stock)
+            gc.disable()
+            try:
+                model.fit(X, Y, 8, verbose=0)
+                model.predict(X, 8, verbose=0)
+                assert [copy() for copy in copies] == [None] * 3 * is_noted
+            finally:
+                gc.enable()
 
 
 def test_disabling_in_the_middle_of_an_epoch_loses_no_batch():

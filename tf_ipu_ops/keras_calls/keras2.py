@@ -82,7 +82,7 @@ def _adapter_init(adapters: Any, applies: Callable[[Any], bool]) -> Callable[...
     @functools.wraps(stock)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         def pipeline() -> tf.data.Dataset:
-            stock(other := object.__new__(type(self)), *args, **kwargs)
+            stock(other := object.__new__(adapters.TensorLikeDataAdapter), *args, **kwargs)
             return other._dataset
 
         is_for_a_model = type(self) is adapters.TensorLikeDataAdapter and kwargs.get("model") is not None

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_ipu_ops import compat
 from tf_ipu_ops.keras_calls import shortcuts, shuffling, steps, streams
 from tf_ipu_ops.keras_calls.batches import Batches, cut, is_count, snapshot
+from tf_ipu_ops.keras_calls.source import is_dense
 
 TRAINER = "keras.src.backend.tensorflow.trainer"
 
@@ -25,7 +26,10 @@ FINGERPRINTS = {
     "Trainer._make_function": "- 60052810 1dd18268 c04e5c01",
     "trainer.potentially_ragged_concat": "5e96b0b9",
     "ArrayDataAdapter.get_tf_dataset": "224af968 248def10",
+    "PyDatasetAdapter.get_tf_dataset": "90332e32 6741c359 0c8554e5 fcc05481",
+    "GeneratorDataAdapter.get_tf_dataset": "bba65d3c c807473b c7bc8abf",
     "Mean.reset_state": "c103fc14",
+    "Mean.result": "a922b8b7 89fff975",
 }
 """Those of Keras 3.3 to 3.16, for each function whose work is done here in another way. `-` is its absence."""
 
@@ -59,6 +63,7 @@ def replacements(trainer: Any, applies: Callable[[Any], bool]) -> list[tuple[Any
         *((model, name, steps.StepAttribute(name, make, applies)) for name, make in makers.items()),
         (trainer, "potentially_ragged_concat", shortcuts.concatenation(trainer.potentially_ragged_concat)),
         (mean, "reset_state", _mean_reset_state(mean.reset_state)),
+        (mean, "result", _mean_result(mean.result)),
     ]
 
 
@@ -115,7 +120,7 @@ def _shuffles(adapter: Any) -> Callable[[], shuffling.Shuffle]:
 def _py_dataset_stream(adapter: Any) -> Any:
     dataset = adapter.get_tf_dataset()
     shuffles_again = adapter.shuffle and "shuffle" in adapter.get_tf_dataset.__code__.co_names  # Up to Keras 3.5.
-    if shuffles_again or not streams.is_dense(dataset):
+    if shuffles_again or not is_dense(dataset.element_spec):
         return dataset
     pipeline_of = functools.partial(_pipeline_with, adapter, "_get_iterator")
     return streams.Stream(dataset, adapter._get_iterator, pipeline_of, loads_ahead=adapter.enqueuer is None)
@@ -123,7 +128,7 @@ def _py_dataset_stream(adapter: Any) -> Any:
 
 def _generator_stream(adapter: Any) -> Any:
     dataset = adapter.get_tf_dataset()
-    if not streams.is_dense(dataset):
+    if not is_dense(dataset.element_spec):
         return dataset
     pipeline_of = functools.partial(_pipeline_with, adapter, "generator")
     if callable(adapter.generator):
@@ -164,3 +169,13 @@ def _mean_reset_state(stock: Callable[[Any], None]) -> Callable[[Any], None]:
             stock(self)
 
     return reset_state
+
+
+def _mean_result(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(stock)
+    def result(self: Any) -> Any:
+        total, count = (getattr(variable, "value", None) for variable in (self.total, self.count))
+        mean = shortcuts.quotient(total, count) if self.dtype == "float32" else None
+        return stock(self) if mean is None else mean
+
+    return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 import wrapt
@@ -17,11 +17,19 @@ from tf_ipu_ops.keras_calls.fingerprints import fingerprint
 _KINDS: dict[str, Any] = {"keras": keras3, "tf_keras": keras2}
 _ABSENT = object()
 
+
+class _Change(NamedTuple):
+    owner: Any
+    name: str
+    original: Any
+    replacement: Any
+
+
 _lock = locks.fork_safe()
 _everywhere = False
 _strategies: weakref.WeakSet[tf.distribute.Strategy] = weakref.WeakSet()
-_originals: dict[Any, list[tuple[Any, str, Any]]] = {}
-"""For each trainer module that has been dealt with, what was at the places that are now changed."""
+_changes: dict[Any, list[_Change]] = {}
+"""For each trainer module that has been dealt with, the places that are now changed."""
 
 
 def set_everywhere(wanted: bool) -> bool:
@@ -54,13 +62,13 @@ def _update(imported: Any = None) -> None:
         _watch_imports()
     with _lock:
         if not is_wanted:
-            while _originals:
-                _restore(_originals.popitem()[1])
+            while _changes:
+                _restore(_changes.popitem()[1])
             return
         for package, kind in _KINDS.items():
             trainer = sys.modules.get(kind.TRAINER)
-            if trainer is not None and trainer not in _originals and (trainer is imported or _is_loaded(trainer)):
-                _originals[trainer] = [] if _obstacle(package) else _replace(kind.replacements(trainer, _applies))
+            if trainer is not None and trainer not in _changes and (trainer is imported or _is_loaded(trainer)):
+                _changes[trainer] = [] if _obstacle(package) else _replace(kind.replacements(trainer, _applies))
 
 
 @functools.lru_cache(maxsize=None)
@@ -82,7 +90,7 @@ def _obstacle(package: str) -> str | None:
     backend = getattr(sys.modules.get(f"{package}.src.backend.config"), "backend", lambda: "tensorflow")()
     if backend != "tensorflow":
         return f"its back end is {backend}."
-    if _originals.get(trainer):
+    if _changes.get(trainer):
         return None
     try:
         owners = kind.owners(trainer)
@@ -97,15 +105,17 @@ def _obstacle(package: str) -> str | None:
     return None
 
 
-def _replace(replacements: list[tuple[Any, str, Any]]) -> list[tuple[Any, str, Any]]:
-    originals = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in replacements]
-    for owner, name, replacement in replacements:
-        setattr(owner, name, replacement)
-    return originals
+def _replace(replacements: list[tuple[Any, str, Any]]) -> list[_Change]:
+    changes = [_Change(owner, name, vars(owner).get(name, _ABSENT), new) for owner, name, new in replacements]
+    for change in changes:
+        setattr(change.owner, change.name, change.replacement)
+    return changes
 
 
-def _restore(originals: list[tuple[Any, str, Any]]) -> None:
-    for owner, name, original in originals:
+def _restore(changes: list[_Change]) -> None:
+    for owner, name, original, replacement in changes:
+        if vars(owner).get(name) is not replacement:
+            continue  # Another library has changed the place since, and its change must stay.
         if original is _ABSENT:
             delattr(owner, name)
         else:

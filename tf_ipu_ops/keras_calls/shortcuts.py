@@ -25,6 +25,16 @@ def _zero(dtype: tf.DType, ctx: Any) -> tf.Tensor:
     return tf.zeros((), dtype)
 
 
+def quotient(x: Any, y: Any) -> tf.Tensor | None:
+    """`x / y`, or 0 where `y` is 0. None unless they are plain float32 variables that no trace or tape follows."""
+    if not (tf.executing_eagerly() and compat.nothing_records()):
+        return None
+    if not all(compat.is_plain_variable(v) and v.dtype == tf.float32 for v in (x, y)):
+        return None
+    x, y = (tf.raw_ops.ReadVariableOp(resource=v.handle, dtype=v.dtype) for v in (x, y))
+    return tf.raw_ops.DivNoNan(x=x, y=y)
+
+
 def concatenation(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Joins `predict`'s batches. Keras runs several ops on each to compare their shapes."""
 

@@ -62,3 +62,7 @@ class SourceIterator(compat.OwnedIterator):
 def is_direct(iterator: Any) -> bool:
     """Whether `iterator` hands over its batches with no pipeline."""
     return isinstance(iterator, SourceIterator) and not iterator.is_pipeline and tf.executing_eagerly()
+
+
+def is_dense(element_spec: Any) -> bool:
+    return all(type(spec) is tf.TensorSpec for spec in tf.nest.flatten(element_spec))

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tf_ipu_ops import compat, direct_call
 from tf_ipu_ops.keras_calls.batches import BatchIterator
 from tf_ipu_ops.keras_calls.feed import Feed, FeedSpec
-from tf_ipu_ops.keras_calls.source import is_direct
+from tf_ipu_ops.keras_calls.source import is_dense, is_direct
 
 _CACHE = "_tf_ipu_ops_step"
 
@@ -101,7 +101,7 @@ class BatchStep(Step):
     @compat.skip_autograph
     def __call__(self, iterator: Any) -> Any:
         count = self._batch_count()
-        if is_direct(iterator) or (count == 1 and self._is_plain_pipeline(iterator)):
+        if is_direct(iterator):
             if count == 1 and self._sees_sizes:
                 return self._on_batch(next(iterator))
             logs = self._on_iterator(iterator)
@@ -109,18 +109,21 @@ class BatchStep(Step):
                 for _ in range(count - 1):
                     logs = self._on_iterator(iterator)
             return logs
-        if isinstance(iterator, types.GeneratorType) and count == 1:
+        if count == 1 and self._is_dense_pipeline(iterator):
+            if not self._sees_sizes:
+                return self._on_iterator(iterator)
+            return self._on_batch(tf.nest.pack_sequence_as(iterator.element_spec, compat.next_tensors(iterator)))
+        if count == 1 and isinstance(iterator, types.GeneratorType):
             batch = next(iterator)
             if not any(isinstance(x, tf.experimental.Optional) for x in tf.nest.flatten(batch)):
                 return self._on_batch(batch)
             iterator = iter([batch])
         return self.stock_function(iterator)
 
-    def _is_plain_pipeline(self, iterator: Any) -> bool:
-        """Keras turns optional values, its form for None in a generator's batches, into None."""
+    def _is_dense_pipeline(self, iterator: Any) -> bool:
         if not isinstance(iterator, compat.OwnedIterator) or not tf.executing_eagerly():
             return False
-        return not any(isinstance(spec, tf.OptionalSpec) for spec in tf.nest.flatten(iterator.element_spec))
+        return is_dense(iterator.element_spec) and not compat.eager_context().is_async()
 
 
 def keras_source(function: Any, module: types.ModuleType) -> Any:

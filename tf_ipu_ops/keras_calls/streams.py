@@ -56,10 +56,6 @@ class Stream(Source):
             yield error
 
 
-def is_dense(dataset: tf.data.Dataset) -> bool:
-    return all(type(spec) is tf.TensorSpec for spec in tf.nest.flatten(dataset.element_spec))
-
-
 def _converted(x: Any, spec: tf.TensorSpec) -> tf.Tensor:
     spec.shape.assert_is_compatible_with(x.shape)
     return tf.convert_to_tensor(x, spec.dtype)

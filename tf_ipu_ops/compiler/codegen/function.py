@@ -249,6 +249,9 @@ class Function:
         vector = f"<{lanes} x {_stored_type(pointer.buffer.dtype)}>"
         if pointer.buffer.dtype == "bool":
             value = body.value(f"zext <{lanes} x i1> {value} to {vector}")
+        if mask == self.first_lanes(1, lanes):  # With AVX-512, LLVM 22 would store it as it was before a truncation.
+            value, vector = body.value(f"extractelement {vector} {value}, i32 0"), _stored_type(pointer.buffer.dtype)
+            stride, mask = "1", None
         if stride == "1" and mask is None:
             body.line(f"store {vector} {value}, ptr {pointer.address}, align 1")
             return

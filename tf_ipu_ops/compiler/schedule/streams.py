@@ -25,7 +25,8 @@ def find_streams(stages: Sequence[Stage], rank: int, scratch: set[Buffer]) -> li
     """For each of a phase's stages, whose first `rank` loops are its grid."""
     streams: list[tuple[Stream, ...]] = [() for _ in stages]
     products = [i for i, stage in enumerate(stages) if isinstance(stage, Contraction)]
-    seen = {POSITIONS, *scratch}
+    totals = (write.buffer for stage in stages for write in stage.writes if 0 in write.strides[:rank])
+    seen = {POSITIONS, *scratch, *totals}  # A total does not exist yet: its phase writes partial results.
     for i, stage in enumerate(stages if products and rank else ()):
         host = max((j for j in products if j < i), default=products[-1])
         for access in stage.accesses:

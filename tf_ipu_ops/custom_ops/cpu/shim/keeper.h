@@ -9,6 +9,8 @@
 #include <mutex>
 #include <vector>
 
+#include "absl/algorithm/container.h"
+#include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
 #include "tensorflow/core/framework/tensor.h"
@@ -33,8 +35,7 @@ class Keeper {
       *result = kept->result;
       return absl::OkStatus();
     }
-    kept->sources.clear();
-    kept->result = Tensor();
+    kept->Clear();
     TF_RETURN_IF_ERROR(make(result));
     // A reference costs each update a copy, so weights that change between all calls are seldom held.
     if (++kept->misses <= kPatience || kept->misses % kRetry == 0) {
@@ -42,6 +43,26 @@ class Keeper {
       kept->result = *result;
     }
     return absl::OkStatus();
+  }
+
+  // Gives up its share of the tensor.
+  void Drop() {
+    std::lock_guard lock(mutex_);
+    kept_ = nullptr;
+  }
+
+  // Frees all that was prepared from the memory at `outdated`, which is about to be changed. That also saves its copy.
+  static void Release(absl::Span<const void* const> outdated) {
+    std::vector<std::shared_ptr<Kept>> all;  // It outlives the lock, which deleting one takes.
+    std::unique_lock registered(registry().mutex);
+    for (const auto& entry : registry().entries) all.push_back(entry.second.lock());
+    registered.unlock();
+    const auto is_outdated = [&](const Tensor& source) { return absl::c_linear_search(outdated, source.data()); };
+    for (const std::shared_ptr<Kept>& kept : all) {
+      if (!kept) continue;
+      std::unique_lock lock(kept->mutex, std::try_to_lock);
+      if (lock && absl::c_any_of(kept->sources, is_outdated)) kept->Clear();
+    }
   }
 
  private:
@@ -52,6 +73,8 @@ class Keeper {
     std::vector<Tensor> sources;
     Tensor result;
     int64_t misses = 0;
+
+    void Clear() { sources.clear(), result = Tensor(); }
   };
 
   struct Registry {
@@ -59,19 +82,23 @@ class Keeper {
     std::map<Key, std::weak_ptr<Kept>> entries;
   };
 
+  static Registry& registry() {
+    static Registry& one = *new Registry;  // Never destroyed: ops may outlive static objects.
+    return one;
+  }
+
   std::shared_ptr<Kept> Find(const Key& key) {
-    static Registry& registry = *new Registry;  // Never destroyed: ops may outlive static objects.
     std::lock_guard lock(mutex_);
     if (kept_ && key == key_) return kept_;
     kept_ = nullptr;
-    std::lock_guard registered(registry.mutex);
-    std::weak_ptr<Kept>& entry = registry.entries[key_ = key];
+    std::lock_guard registered(registry().mutex);
+    std::weak_ptr<Kept>& entry = registry().entries[key_ = key];
     if ((kept_ = entry.lock())) return kept_;
     entry = kept_ = std::shared_ptr<Kept>(new Kept, [key](Kept* kept) {
       delete kept;
-      std::lock_guard registered(registry.mutex);
-      const auto found = registry.entries.find(key);
-      if (found != registry.entries.end() && found->second.expired()) registry.entries.erase(found);
+      std::lock_guard registered(registry().mutex);
+      const auto found = registry().entries.find(key);
+      if (found != registry().entries.end() && found->second.expired()) registry().entries.erase(found);
     });
     return kept_;
   }

@@ -86,6 +86,12 @@ absl::Status Launch::Run(bool* accepted) {
   const Schedule* schedule = plan_.schedules.data();
   while (!Holds(schedule->conditions)) ++schedule;
   Define(schedule->definitions);
+  absl::InlinedVector<const void*, 8> outdated;
+  for (size_t i = 0; i < plan_.assigned.size(); ++i) {
+    const tf::Tensor& variable = *arguments_[plan_.inputs.size() + i];
+    if (plan_.assigned[i] >= 0 && !variable.RefCountIsOne()) outdated.push_back(variable.data());
+  }
+  if (!outdated.empty()) Keeper::Release(outdated);
   tf::port::ScopedFlushDenormal flush;
   Team team(Pool(*schedule));
   return Execute(*schedule, arguments_, team, tensors_, accepted);
@@ -157,6 +163,7 @@ absl::Status Launch::Prepare(int64_t number, tf::Tensor* result) {
     *made = tensors[sources.size()];
     return absl::OkStatus();
   };
+  if (!can_keep) plan_.keepers[number]->Drop();
   return can_keep ? plan_.keepers[number]->Get(key, sources, make, result) : make(result);
 }
 

@@ -74,6 +74,7 @@ absl::Status ParsePlan(absl::string_view sealed, Plan* plan) {
     tensorflow::AttrValue::ListValue list;
     if (std::memcmp(&seal, sealed.data() + words.size(), kSealBytes) == 0 &&
         list.ParseFromArray(words.data(), words.size())) {
+      plan->id = seal.back();
       int64_t resident;  // The address of an image that stays mapped, or else 0 and the image follows.
       Reader(list.i().data())(resident, static_cast<PlanRecord&>(*plan));
       for (size_t i = 0; i < plan->preparations.size(); ++i) plan->keepers.push_back(std::make_shared<Keeper>());

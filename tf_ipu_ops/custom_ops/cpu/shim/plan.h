@@ -14,6 +14,7 @@ namespace ipu {
 class Keeper;
 
 struct Plan : PlanRecord {
+  int64_t id = 0;                                // The last word of its seal.
   std::shared_ptr<const char> image;             // Unmapped with the plan.
   std::vector<std::shared_ptr<Keeper>> keepers;  // One for each preparation.
 };

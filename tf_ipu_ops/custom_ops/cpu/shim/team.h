@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
 #include "tensorflow/core/platform/denormal.h"
@@ -25,18 +26,20 @@ class Team {
     if (board_) board_->closed = true;
   }
 
+  int64_t threads() const { return pool_ ? pool_->NumThreads() : 1; }
+
   // Runs `counts[phase]` chunks of each phase.
   void Run(absl::Span<const int64_t> counts, Job job) {
     int64_t total = 0;
     for (int64_t count : counts) total += count;
-    const int64_t members = pool_ ? std::min<int64_t>(total, pool_->NumThreads()) : 1;
+    const int64_t members = std::min(total, threads());
     if (members <= 1) {
       for (size_t phase = 0; phase < counts.size(); ++phase) {
         for (int64_t chunk = 0; chunk < counts[phase]; ++chunk) job(phase, chunk);
       }
       return;
     }
-    if (!board_) board_ = std::make_shared<Board>(pool_->NumThreads());
+    if (!board_) board_ = std::make_shared<Board>(threads());
     Board& board = *board_;
     board.Post(counts, total, members, &job);
     for (int64_t member = 1; member < members; ++member) {

@@ -63,6 +63,7 @@ class SizedPhase {
   }
 
   int64_t chunks() const { return chunks_; }
+  int64_t scratch_bytes() const { return scratch_bytes_; }
 
   // False if there is no memory for its scratch buffers.
   bool RunChunk(int64_t chunk) const {
@@ -115,21 +116,31 @@ class SizedPhase {
   size_t widest_ = 0, prologue_addresses_ = 0, prologue_parameters_ = 0;
 };
 
-// While it is on, the caller runs every chunk itself, and notes for each wave how many phases it has, how
-// many chunks each of those has, and then the nanoseconds of each chunk.
+// While it is on, the caller runs every chunk itself. For each wave it notes the plan's id, the numbers of the schedule
+// and of the wave (-1 in a preparation), the team's threads, the scratch bytes of each, how many phases there are and
+// how many chunks each has, and then the clock's nanoseconds at the start and after each chunk.
 struct Stopwatch {
   std::atomic<bool> on{false};
   std::mutex mutex;
   std::vector<int64_t> notes;
 
-  void Run(absl::Span<const int64_t> counts, Team::Job job) {
+  void Run(const Plan& plan, const Wave& wave, const Team& team, absl::Span<const SizedPhase> phases,
+           absl::Span<const int64_t> counts, Team::Job job) {
+    const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); };
+    int64_t schedule = -1, number = -1, scratch = 0;
+    for (const SizedPhase& phase : phases) scratch = std::max(scratch, phase.scratch_bytes());
+    for (size_t i = 0; i < plan.schedules.size(); ++i) {
+      for (size_t j = 0; j < plan.schedules[i].waves.size(); ++j) {
+        if (&plan.schedules[i].waves[j] == &wave) schedule = i, number = j;
+      }
+    }
     std::lock_guard lock(mutex);
-    notes.push_back(counts.size());
+    notes.insert(notes.end(), {plan.id, schedule, number, team.threads(), scratch, static_cast<int64_t>(counts.size())});
     notes.insert(notes.end(), counts.begin(), counts.end());
+    notes.push_back(now());
     Team(nullptr).Run(counts, [&](int64_t phase, int64_t chunk) {
-      const auto start = std::chrono::steady_clock::now();
       job(phase, chunk);
-      notes.push_back((std::chrono::steady_clock::now() - start) / std::chrono::nanoseconds(1));
+      notes.push_back(now());
     });
   }
 };
@@ -146,7 +157,7 @@ absl::Status RunWave(const Plan& plan, const Wave& wave, const int64_t* symbols,
   const auto job = [&](int64_t phase, int64_t chunk) {
     if (!phases[phase].RunChunk(chunk)) out_of_memory = true;
   };
-  stopwatch.on ? stopwatch.Run(counts, job) : team.Run(counts, job);
+  stopwatch.on ? stopwatch.Run(plan, wave, team, phases, counts, job) : team.Run(counts, job);
   if (out_of_memory) return absl::ResourceExhaustedError("Out of memory for a kernel's scratch space.");
   return absl::OkStatus();
 }

@@ -15,7 +15,7 @@ HUB_SUITES := inference pretrained
 ON_HUB := $(filter $(HUB_SUITES),$(patsubst all,$(HUB_SUITES),$(SUITE)))
 ON_MAIN := $(filter-out $(HUB_SUITES),$(SUITE))
 
-.PHONY: demo test test-tf-keras test-ipu test-versions test-install bench fuzz asan wheel lint setup clean
+.PHONY: demo test test-tf-keras test-ipu test-versions test-install test-pretrained bench fuzz asan tsan wheel lint setup clean
 
 demo: setup
 	$(BIN)/python examples/train_digits.py $(ARGS)
@@ -38,6 +38,10 @@ test-versions: $(UV)
 test-install: setup
 	$(BIN)/python -m pytest tests/installing/real_installers.py $(ARGS)
 
+# A pretrained model through keras-hub, which is downloaded.
+test-pretrained: $(HUB)
+	.venv-hub/bin/python -m pytest tests/test_pretrained.py $(ARGS)
+
 bench: $(if $(ON_HUB),$(HUB)) $(if $(ON_MAIN),$(BENCH))
 	$(if $(ON_HUB),.venv-hub/bin/python -m benchmarks $(ON_HUB) $(ARGS))
 	$(if $(ON_MAIN),$(BIN)/python -m benchmarks $(ON_MAIN) $(ARGS))
@@ -52,6 +56,10 @@ asan: setup
 	$(BIN)/python -c 'from tf_ipu_ops.custom_ops.cpu import build; build.shim_path()'
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m pytest --capture sys $(or $(ARGS),tests/grappler)
+
+# The shim's waves, teams and kept weights under ThreadSanitizer, in a harness without TensorFlow's runtime.
+tsan: setup
+	$(BIN)/python -m tests.races
 
 wheel: setup
 	shim=$$($(BIN)/python -c 'from tf_ipu_ops.custom_ops.cpu import build; print(build.shim_path())') && \

@@ -1,0 +1,5 @@
+#pragma once
+
+namespace tensorflow::port {
+struct ScopedFlushDenormal {};
+}  // namespace tensorflow::port

@@ -8,14 +8,17 @@ import operator
 import numpy as np
 import pytest
 
+from tf_ipu_ops.compiler import machine
+from tf_ipu_ops.compiler.costs import Costs
+from tf_ipu_ops.compiler.schedule import sums
 from tf_ipu_ops.ir import printer, sizes
 from tf_ipu_ops.ir.builder import Builder
 from tf_ipu_ops.ir.formula import apply, placeholder
 from tf_ipu_ops.ir.interpreter import RefusedError, interpret
-from tf_ipu_ops.ir.kernel import POSITIONS, Access, SegmentSum, Store
+from tf_ipu_ops.ir.kernel import Store
 from tf_ipu_ops.ir.products import einsum
+from tf_ipu_ops.ir.segments import reduce_segments, scan
 from tf_ipu_ops.ir.verifier import InvalidKernelError, verify
-from tf_ipu_ops.ir.views import View
 
 n = sizes.symbol(0)
 X, W = np.arange(-6, 8, dtype="float32").reshape(7, 2), np.arange(6, dtype="float32").reshape(3, 2)
@@ -77,16 +80,27 @@ def test_a_gather_takes_a_bad_index_for_0():
     np.testing.assert_array_equal(output, X[[6, 0, 0, 2]])
 
 
-def test_a_segment_sum():
-    b = Builder()
-    labels, rows, out = b.argument("int32", (7,)), b.argument("float32", (7, 2)), View.new("float32", (3, 2))
-    reads = (Access(POSITIONS, 0, (1,)), *(Access(x.buffer, 0, (0,)) for x in (labels, rows)))
-    b.add(SegmentSum((3,), reads, (Access(out.buffer, 0, (2,)),), 1, "sum", 7, 2))
-    kernel = b.finish([out], {})
+@pytest.mark.parametrize(
+    ("count", "kind"), [(3, "row in0[i] of 3 from out0[0] += 16 from in1[16*i]"), (99_999, "lists")]
+)
+def test_a_segment_sum_in_both_its_forms(count, kind):
+    b, rows = Builder(), np.tile(X, 8)
+    labels = b.argument("int32", (7,))
+    kernel = b.finish([reduce_segments(b, "add", b.argument("float32", (7, 16)), labels, count)], {})
+    kernel.stages = sums.arrange(kernel.stages[0], Costs(machine.host(2)), (), ())
     verify(kernel)
-    assert "2 elements from out0[2*i] = sum(in1's row for row < 7 if in0[row] == (i))" in printer.text(kernel)
-    (output,), _ = interpret(kernel, [np.int32([0, 2, -1, 2, 0, 0, 9]), X])
-    np.testing.assert_array_equal(output, [X[[0, 4, 5]].sum(0), [0, 0], X[[1, 3]].sum(0)])
+    assert kind in printer.text(kernel)
+    (output,), _ = interpret(kernel, [np.int32([0, 2, -1, 2, 0, 0, count]), rows])
+    np.testing.assert_array_equal(output[:3], [rows[[0, 4, 5]].sum(0), rows[0] * 0, rows[[1, 3]].sum(0)])
+    assert not output[3:].any()
+
+
+def test_a_scan():
+    b = Builder()
+    kernel = b.finish([scan(b, "add", b.argument("float32", (n, 2)), 0, is_reversed=True, is_exclusive=True)], {})
+    verify(kernel)
+    assert "reversed exclusive running add(n0 rows of 2 from in0[0])" in printer.text(kernel)
+    np.testing.assert_array_equal(interpret(kernel, [X]).outputs[0], X.sum(0) - X.cumsum(0))
 
 
 def spoiled(change):

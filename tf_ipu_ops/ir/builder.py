@@ -80,6 +80,10 @@ class Builder:
     def cast(self, x: View, dtype: str) -> View:
         return x if x.dtype == dtype else self.map(lambda element: cast(element, dtype), x)
 
+    def widened(self, x: View) -> View:
+        """`x` in the type in which arithmetic on it is done."""
+        return self.cast(x, dtypes.working_type(x.dtype))
+
     def _store(self, out: View, value: Expr, reads: Sequence[View]) -> None:
         if out.size != 0:
             accesses = tuple(x.access for x in reads)

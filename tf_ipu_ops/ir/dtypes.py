@@ -14,6 +14,11 @@ ALL = (*NUMBERS, "bool")
 
 ITEMSIZE = {"bool": 1, **{name: int("".join(filter(str.isdigit, name))) // 8 for name in NUMBERS}}
 PRECISION = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}  # Significant bits.
+LARGEST = {
+    name: (2 - 2.0 ** (1 - bits)) * 2.0 ** (2 ** (8 * ITEMSIZE[name] - bits - 1) - 1)
+    for name, bits in PRECISION.items()
+}
+"""The largest finite number of each float type."""
 # Significant bits, then the exponents, as `math.frexp` counts them, of the least and the greatest normal number.
 _FORMATS = {"float16": (11, -13, 16), "bfloat16": (8, -125, 128), "float32": (24, -125, 128)}
 

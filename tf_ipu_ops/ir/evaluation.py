@@ -66,6 +66,8 @@ def evaluate(values: Sequence[Expr], inputs: Sequence[Any]) -> list[Any]:
         for node in walk(values):
             if node.op in ("input", "const"):
                 result = inputs[node.value] if node.op == "input" else scalar(node.value, node.dtype)
+            elif node.op == "bitcast":
+                result = found[node.args[0]].view(node.dtype)
             else:
                 result = FUNCTIONS[node.op](*(found[arg] for arg in node.args))
             found[node] = np.asarray(result).astype(node.dtype, copy=False)

@@ -140,6 +140,13 @@ def cast(x: Expr, dtype: str) -> Expr:
     return x if x.dtype == dtype else Expr("cast", (x,), dtype)
 
 
+def bitcast(x: Expr, dtype: str) -> Expr:
+    """The same bits as a type of the same size. Only the CPU back end has it."""
+    if x.op == "bitcast":
+        x = x.args[0]
+    return x if x.dtype == dtype else Expr("bitcast", (x,), dtype)
+
+
 def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     """`if_true` where `condition` holds. The other branch's NaN or infinity has no effect."""
     if not isinstance(condition, Expr) or condition.dtype != "bool":

@@ -20,8 +20,11 @@ from tf_ipu_ops.ir.kernel import (
     Contraction,
     Gather,
     Kernel,
+    LinkedReduction,
+    Linking,
     Map,
-    SegmentSum,
+    Scan,
+    SegmentReduction,
     Stage,
     identity,
 )
@@ -193,12 +196,51 @@ def _gather(stage: Gather, state: State) -> None:
     state.write(stage.writes[0], stage.loops, state.read(table, stage.loops, shift))
 
 
-@execute.register(SegmentSum)
-def _segment_sum(stage: SegmentSum, state: State) -> None:
-    (position, labels, rows), width = stage.reads, state.size(stage.width)
-    numbers = state.read(position, stage.loops)
-    members = numbers.reshape(-1, 1) == state.whole(labels.buffer)
-    terms = state.whole(rows.buffer).reshape(-1, width).astype(float)
-    totals = np.stack([terms[own].sum(0) for own in members]).reshape(*numbers.shape, width)
-    write = stage.writes[0].restrided(lambda strides: (*strides, 0))
-    state.write(write._replace(strides=(*write.strides[:-1], 1)), (*stage.loops, width), totals)
+def _with_rows(access: Access, *strides: Dim) -> Access:
+    """With further loops, the last of which runs along a row."""
+    return access.restrided(lambda own: (*own, *strides, 1))
+
+
+@execute.register(SegmentReduction)
+def _segment_reduction(stage: SegmentReduction, state: State) -> None:
+    (rows, labels), (out,), loops = stage.reads, stage.writes, (*stage.loops, stage.width)
+    start = evaluation.scalar(identity(stage.primitive, out.buffer.dtype), out.buffer.dtype)
+    examples = [1 if stride == 0 else size for size, stride in zip(stage.loops, out.strides)]
+    state.write(_with_rows(out), (*examples, stage.count * stage.width), start, stage.primitive)
+    label = state.read(labels, stage.loops).astype(np.int64)[..., None]
+    is_kept = (label >= 0) & (label < state.size(stage.count))
+    terms = np.where(is_kept, state.read(_with_rows(rows), loops), start)
+    state.write(_with_rows(out), loops, terms, stage.primitive, label * is_kept * state.size(stage.width))
+
+
+@execute.register(Linking)
+def _linking(stage: Linking, state: State) -> None:
+    count, rows = state.shape((stage.count, stage.rows))
+    links = np.full(count + rows, -1)
+    for row, label in reversed(list(enumerate(state.read(_with_rows(stage.reads[0]), (rows,))))):
+        if 0 <= label < count:
+            links[count + row], links[label] = links[label], row
+    state.write(_with_rows(stage.writes[0]), (count + rows,), links)
+
+
+@execute.register(LinkedReduction)
+def _linked_reduction(stage: LinkedReduction, state: State) -> None:
+    (rows, heads, following), loops = stage.reads, (*stage.loops, stage.width)
+    start = evaluation.scalar(identity(stage.primitive, rows.buffer.dtype), rows.buffer.dtype)
+    row, total = state.read(heads, stage.loops), start
+    while (row >= 0).any():
+        shift = np.maximum(row, 0)
+        terms = state.read(_with_rows(rows), loops, shift[..., None] * state.size(stage.pitch))
+        total = evaluation.FUNCTIONS[stage.primitive](total, np.where(row[..., None] < 0, start, terms))
+        row = np.where(row < 0, row, state.read(following, stage.loops, shift))
+    state.write(_with_rows(stage.writes[0]), loops, total)
+
+
+@execute.register(Scan)
+def _scan(stage: Scan, state: State) -> None:
+    loops, step = (*stage.loops, stage.length, stage.width), -1 if stage.is_reversed else 1
+    terms = state.read(_with_rows(stage.reads[0], stage.width), loops)[..., ::step, :]
+    start = np.full_like(terms[..., :1, :], identity(stage.primitive, terms.dtype.name))
+    totals = evaluation.FUNCTIONS[stage.primitive].accumulate(np.concatenate([start, terms], -2), -2, terms.dtype)  # type: ignore[attr-defined]
+    totals = totals[..., :-1, :] if stage.is_exclusive else totals[..., 1:, :]
+    state.write(_with_rows(stage.writes[0], stage.width), loops, totals[..., ::step, :])

@@ -213,18 +213,72 @@ class Gather(Stage):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class SegmentSum(Stage):
-    """Its one loop runs over rows of `width` elements; each is the sum of the given rows that bear its number.
+class RowStage(Stage):
+    """Combines rows of `width` consecutive elements by `primitive`. Its accesses point to where rows start."""
 
-    It reads the row's number, `count` labels, and as many rows.
-    """
-
-    count: Dim
+    primitive: str
     width: Dim
 
     @property
     def cost(self) -> float:
-        return 2 * sizes.estimate(self.width)
+        return 4 * max(WORK_BYTES // 4, sizes.estimate(self.width))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SegmentReduction(RowStage):
+    """Combines the row at read 0 into the one, of `count` that start at its write, whose number is read 1.
+
+    Other numbers drop the row. Loops along which the write moves come first.
+    """
+
+    count: Dim
+
+    @property
+    def reductions(self) -> tuple[str | None, ...]:
+        return (self.primitive,)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Linking(Stage):
+    """Makes a list for each of `count` segments from `rows` consecutive labels. It has no loops.
+
+    It writes each segment's first row, and after those each row's successor, as int64. A list ends in -1.
+    """
+
+    count: Dim
+    rows: Dim
+
+    @property
+    def work(self) -> Dim:
+        return 4 * self.rows
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LinkedReduction(RowStage):
+    """A segment reduction that runs over the segments, each of which follows its list from a `Linking`.
+
+    It reads the first of `rows` rows that lie `pitch` apart, the segment's first row, and the first row's successor.
+    """
+
+    rows: Dim
+    pitch: Dim
+
+    @property
+    def cost(self) -> float:
+        return super().cost * (1 + sizes.estimate(self.rows) / sizes.estimate(sizes.product(self.loops)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scan(RowStage):
+    """Each iteration writes the running totals of `length` consecutive rows."""
+
+    length: Dim
+    is_reversed: bool
+    is_exclusive: bool
+
+    @property
+    def cost(self) -> float:
+        return super().cost * sizes.estimate(self.length)
 
 
 class Tensor(NamedTuple):

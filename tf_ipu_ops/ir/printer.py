@@ -15,8 +15,11 @@ from tf_ipu_ops.ir.kernel import (
     Contraction,
     Gather,
     Kernel,
+    LinkedReduction,
+    Linking,
     Map,
-    SegmentSum,
+    Scan,
+    SegmentReduction,
     Stage,
     Tensor,
 )
@@ -189,9 +192,27 @@ def _gather(stage: Gather, printer: Printer) -> list[str]:
     return [index, printer.write(stage.writes[0], element)]
 
 
-@body.register(SegmentSum)
-def _segment_sum(stage: SegmentSum, printer: Printer) -> list[str]:
-    number, labels, rows = stage.reads
-    among = f"row < {printer.size(stage.count)} if {printer.name(labels.buffer)}[row] == {printer.read(number)}"
-    out, width = stage.writes[0], printer.size(stage.width)
-    return [f"{width} elements from {printer.element(out)} = sum({printer.name(rows.buffer)}'s row for {among})"]
+@body.register(SegmentReduction)
+def _segment_reduction(stage: SegmentReduction, printer: Printer) -> list[str]:
+    rows, labels, out = map(printer.element, stage.accesses)
+    count, width = printer.size(stage.count), printer.size(stage.width)
+    return [f"row {labels} of {count} from {out} {_INFIX.get(stage.primitive, stage.primitive)}= {width} from {rows}"]
+
+
+@body.register(Linking)
+def _linking(stage: Linking, printer: Printer) -> list[str]:
+    labels, out = map(printer.element, stage.accesses)
+    return [f"from {out} = {printer.size(stage.count)} lists of the {printer.size(stage.rows)} labels from {labels}"]
+
+
+@body.register(LinkedReduction)
+def _linked_reduction(stage: LinkedReduction, printer: Printer) -> list[str]:
+    rows, head, _, out = map(printer.element, stage.accesses)
+    return [f"{printer.size(stage.width)} from {out} = {stage.primitive}(the rows from {rows} in the list {head})"]
+
+
+@body.register(Scan)
+def _scan(stage: Scan, printer: Printer) -> list[str]:
+    rows, out = map(printer.element, stage.accesses)
+    manner = f"{'reversed ' * stage.is_reversed}{'exclusive ' * stage.is_exclusive}running {stage.primitive}"
+    return [f"from {out} = {manner}({printer.size(stage.length)} rows of {printer.size(stage.width)} from {rows})"]

@@ -10,7 +10,21 @@ from typing import Iterator, Sequence
 
 from tf_ipu_ops.ir import printer, sizes
 from tf_ipu_ops.ir.formula import Expr, walk
-from tf_ipu_ops.ir.kernel import POSITIONS, Access, Buffer, Contraction, Gather, Kernel, Map, SegmentSum, Stage, writers
+from tf_ipu_ops.ir.kernel import (
+    POSITIONS,
+    Access,
+    Buffer,
+    Contraction,
+    Gather,
+    Kernel,
+    LinkedReduction,
+    Linking,
+    Map,
+    Scan,
+    SegmentReduction,
+    Stage,
+    writers,
+)
 from tf_ipu_ops.ir.sizes import Dim
 
 _REDUCTIONS = ("add", "mul", "maximum", "minimum", "and", "or")
@@ -151,12 +165,33 @@ def _indexing_faults(stage: Stage) -> Iterator[str]:
         yield "it does not read stored values of its result's dtype, and stored indices of int32 or int64"
 
 
-@faults.register(SegmentSum)
-def _segment_sum(stage: SegmentSum) -> Iterator[str]:
-    if len(stage.reads) != 3 or len(stage.writes) != 1 or stage.reads[0].buffer is not POSITIONS:
-        yield "a segment sum reads positions, labels and rows, and has one write"
-    _, labels, rows = (read.buffer for read in stage.reads)
-    if labels.dtype not in ("int32", "int64") or rows.dtype != stage.writes[0].buffer.dtype:
-        yield "its labels are not int32 or int64, or its rows are not of its result's dtype"
-    if labels.size != stage.count or rows.size != stage.count * stage.width:
-        yield "it does not have a label and a row for each of its count"
+@faults.register(SegmentReduction)
+def _segment_reduction(stage: SegmentReduction) -> Iterator[str]:
+    yield from _indexing_faults(stage)
+    yield from _overruns(stage, stage.width, 1, stage.count * stage.width)
+
+
+@faults.register(Linking)
+def _linking(stage: Linking) -> Iterator[str]:
+    yield from _overruns(stage, stage.rows, stage.count + stage.rows)
+    if stage.loops or stage.writes[0].buffer.dtype != "int64":
+        yield "it has loops, or does not write int64"
+
+
+@faults.register(LinkedReduction)
+def _linked_reduction(stage: LinkedReduction) -> Iterator[str]:
+    yield from _overruns(stage, (stage.rows - 1) * stage.pitch + stage.width, 1, stage.rows, stage.width)
+
+
+@faults.register(Scan)
+def _scan(stage: Scan) -> Iterator[str]:
+    yield from _overruns(stage, *[stage.length * stage.width] * 2)
+
+
+def _overruns(stage: Stage, *spans: Dim) -> Iterator[str]:
+    """Each access stands for as many consecutive elements as its span."""
+    if len(spans) != len(stage.accesses) or any(access.bounds for access in stage.accesses):
+        yield f"it does not have {len(spans)} accesses without bounds"
+    for access, span in zip(stage.accesses, spans):
+        if _leaves_its_buffer(access.restrided(lambda strides: (*strides, 1)), (*stage.loops, span)):
+            yield "a row leaves its buffer"

@@ -97,7 +97,7 @@ class View(NamedTuple):
         bound = Bound(0, tuple(int(i == axis) for i in range(self.rank)), size)
         return self._replace(bounds=(*self.bounds, bound)).slice(axis, start, length, step)
 
-    def windows(self, axis: int, count: Dim, step: int, taps: int, dilation: int = 1) -> View:
+    def windows(self, axis: int, count: Dim, step: Dim, taps: Dim, dilation: int = 1) -> View:
         """Makes two axes of one: element (i, j) is the old `i * step + j * dilation`."""
         shape = (*self.shape[:axis], count, taps, *self.shape[axis + 1 :])
         return self.restrided(shape, lambda s: (*s[:axis], s[axis] * step, s[axis] * dilation, *s[axis + 1 :]))

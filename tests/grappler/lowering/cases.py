@@ -126,3 +126,12 @@ def check_raises(fn, calls, message):
             for function in (fn, optimized):
                 with pytest.raises((tf.errors.OpError, ValueError), match=message):
                     function(*arguments)
+
+
+def check_open(ops, fn, shapes, tolerance=0.0):
+    """`fn` of one tensor, of which only the last size is fixed."""
+    optimized = Optimized(with_neighbours(fn), [tf.TensorSpec([*[None] * (len(shapes[0]) - 1), shapes[0][-1]])])
+    for x in map(whole_numbers, shapes):
+        assert_same(optimized(x), with_neighbours(fn)(x), tolerance)
+        assert set(ops.split()) <= optimized.fused_ops, optimized.report.declined
+        assert optimized.fallbacks == 0

@@ -14,10 +14,14 @@ from tests.grappler.lowering import (
     test_elementwise,
     test_gathers,
     test_layout,
+    test_normalization,
     test_pooling,
     test_products,
     test_random,
+    test_rearranging,
     test_reductions,
+    test_resizing,
+    test_segments,
     test_shapes,
     test_variables,
 )
@@ -33,10 +37,14 @@ TABLES = (
     test_elementwise,
     test_gathers,
     test_layout,
+    test_normalization,
     test_pooling,
     test_products,
     test_random,
+    test_rearranging,
     test_reductions,
+    test_resizing,
+    test_segments,
     test_shapes,
 )
 CASES = [case for table in TABLES for case in table.CASES]
@@ -48,7 +56,9 @@ def first_case(op):
 
 
 SAMPLES = ("Conv2D", "DepthwiseConv2dNative", "Einsum", "LogSoftmax", "Max", "StatelessRandomUniformV2", "StridedSlice")
-one_case_of_each_loop = pytest.mark.parametrize("op", [*SAMPLES, "GatherV2", "Transpose", "UnsortedSegmentSum"])
+one_case_of_each_loop = pytest.mark.parametrize(
+    "op", [*SAMPLES, "Cumsum", "GatherV2", "Transpose", "UnsortedSegmentSum"]
+)
 
 
 def test_every_rule_has_a_case():

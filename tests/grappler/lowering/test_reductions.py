@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -17,6 +19,7 @@ from tests.grappler.lowering.cases import (
     with_gradients,
     with_neighbours,
 )
+from tf_ipu_ops.ir import dtypes
 
 pytestmark = needs_the_pass
 raw = tf.raw_ops
@@ -36,10 +39,6 @@ def sparse_cross_entropy(x, labels):
 
 def cross_entropy(x, y):
     return raw.SoftmaxCrossEntropyWithLogits(features=x, labels=tf.cast(y > 0, y.dtype))
-
-
-def segment_sum(count):
-    return lambda x, labels: tf.math.unsorted_segment_sum(x, labels, count)
 
 
 CASES = [
@@ -73,9 +72,9 @@ CASES = [
     Case("SparseSoftmaxCrossEntropyWithLogits", sparse_cross_entropy, [(4, 1), Labels((4,), 0, 0, "int64")]),
     Case("Mean Rsqrt", with_gradients(normalize([-1])), [(N, 3, 50)], exact=False),
     Case("Mean Rsqrt", with_gradients(normalize([0, 1])), [(N, 6, 20)], exact=False),
-    Case("UnsortedSegmentSum", segment_sum(3000), [(N, 21), Labels((N,), -5, 2999)], WIDE),
-    Case("UnsortedSegmentSum", segment_sum(7), [(45, 3), Labels((45, 3), -1, 6, "int64")]),
-    Case("UnsortedSegmentSum", segment_sum(1), [(N, 2, 16), Labels((N,), -1, 0)]),
+    Case("ArgMax", lambda x: tf.argmax(x, -1), [(N, 37)], (*FLOATS, "int8", "int64", "bool")),
+    Case("ArgMin", lambda x: tf.argmin(x, 0, "int32"), [(N, 3, 5)], ("float32", "int32")),
+    Case("ArgMax ArgMin", lambda x: [tf.argmax(x, 1), tf.argmin(x, 2)], [(N, 4, 1)]),
 ]
 
 
@@ -122,8 +121,12 @@ def test_a_sum_of_nothing_stays_with_tensorflow(reduce):
     check_declined(lambda x: x + reduce(), [whole_numbers((3,))], "empty")
 
 
-def test_a_segment_sum_of_no_rows_is_zero():
-    def fn(x):
-        return x + tf.math.unsorted_segment_sum(tf.zeros([0]), tf.zeros([0], "int32"), 3)
-
-    assert_same(Optimized(with_neighbours(fn))(whole_numbers((3,)))[0], whole_numbers((3,)))
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_place_of_an_extreme_passes_over_nan(dtype):
+    values = [np.nan, -np.inf, -dtypes.LARGEST[dtype], -0.0, 0.0, np.inf]
+    x = tf.cast(np.array(list(itertools.product(values, repeat=3))), dtype)
+    fn = with_neighbours(lambda x: [tf.argmax(x, 1), tf.argmin(-x, 1)])
+    optimized = Optimized(fn)
+    assert_same(optimized(x), fn(x))
+    assert {"ArgMax", "ArgMin"} <= optimized.fused_ops
+    assert optimized.fallbacks == 0

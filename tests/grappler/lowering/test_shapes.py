@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tests.grappler.harness import needs_the_pass
+from tests.grappler.harness import Optimized, assert_same, needs_the_pass, whole_numbers
 from tests.grappler.lowering.cases import (
     Case,
     N,
@@ -10,7 +10,9 @@ from tests.grappler.lowering.cases import (
     check_declined,
     every_variant,
     with_gradients,
+    with_neighbours,
 )
+from tf_ipu_ops import compat
 
 pytestmark = needs_the_pass
 raw = tf.raw_ops
@@ -45,6 +47,14 @@ CASES = [
     Case("ConcatOffset", lambda x, y: raw.ConcatOffset(concat_dim=0, shape=[shape(x), shape(y)]), [(N, 3), (2, 3)]),
     Case("InvertPermutation", lambda x: tf.math.invert_permutation(shape(x)[1:] - 1), [(N, 2, 3, 1)]),
     Case("DynamicStitch", stitched, [(N, 4, 3)]),
+    Case(
+        "Range",
+        lambda x: [tf.range(tf.cast(shape(x)[0], x.dtype)), tf.range(9.0, -70, -2)],
+        [(N, 2)],
+        ("float32", "float64"),
+    ),
+    Case("Range", lambda x: tf.range(tf.cast(shape(x)[0], x.dtype), -1, -3), [(N, 2)]),
+    *[Case("Range", lambda x: x * tf.range(0.1, 100, 0.3), [(N, 1)])] * compat.RANGE_MULTIPLIES,
     Case("GatherV2", lambda x: tf.gather(shape(x), [2, 0, 0]), [(N, 4, 3)]),
     Case("Mean", with_gradients(lambda x: tf.reduce_mean(x, [0, 2])), [(N, 4, 3)], exact=False),
 ]
@@ -61,3 +71,14 @@ def test_the_axes_of_a_broadcast_are_guessed_only_for_a_sum():
 
     signature = [tf.TensorSpec([None, 2]), tf.TensorSpec([2])]
     check_declined(axes, [tf.ones([1, 2]), tf.ones([2])], "does not just undo a broadcast", signature)
+
+
+def test_a_float_limit_may_come_from_another_kernel():
+    def fn(x):
+        limit = tf.cast(shape(x)[0], "float32")
+        start = tf.sort(x * limit * 2 + 1)
+        return tf.range(limit) + start, start * tf.range(limit, 0, -1)
+
+    optimized = Optimized(with_neighbours(fn), [tf.TensorSpec([None])])
+    assert_same(optimized(whole_numbers((70,))), with_neighbours(fn)(whole_numbers((70,))))
+    assert ("Range" in optimized.fused_ops, optimized.fallbacks) == (True, 0)

@@ -6,12 +6,23 @@ import dataclasses
 import sys
 from typing import Any, Hashable, NamedTuple
 
-from tf_ipu_ops.compiler.codegen import contraction, gather, maps, segment_sum, transpose
+from tf_ipu_ops.compiler.codegen import contraction, gather, maps, segments, transpose
 from tf_ipu_ops.compiler.codegen.function import Function
 from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.compiler.schedule.blocks import BlockStage
 from tf_ipu_ops.ir.formula import Expr
-from tf_ipu_ops.ir.kernel import POSITIONS, Access, Contraction, Gather, Map, SegmentSum, Stage
+from tf_ipu_ops.ir.kernel import (
+    POSITIONS,
+    Access,
+    Contraction,
+    Gather,
+    LinkedReduction,
+    Linking,
+    Map,
+    Scan,
+    SegmentReduction,
+    Stage,
+)
 from tf_ipu_ops.ir.sizes import Dim
 
 
@@ -55,8 +66,14 @@ def _generate(step: BlockStage, machine: Machine) -> Code:
         contraction.generate(function, stage, step.partial[0], step.streams)
     elif isinstance(stage, Gather):
         gather.generate(function, stage)
-    elif isinstance(stage, SegmentSum):
-        segment_sum.generate(function, stage)
+    elif isinstance(stage, SegmentReduction):
+        segments.reduction(function, stage, step.partial[0])
+    elif isinstance(stage, Linking):
+        segments.linking(function, stage)
+    elif isinstance(stage, LinkedReduction):
+        segments.linked_reduction(function, stage)
+    elif isinstance(stage, Scan):
+        segments.scan(function, stage)
     elif isinstance(stage, Map) and transpose.applies(stage, machine.target):
         transpose.generate(function, stage)
     elif isinstance(stage, Map):

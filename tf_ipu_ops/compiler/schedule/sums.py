@@ -9,9 +9,20 @@ import dataclasses
 from typing import Container, Sequence
 
 from tf_ipu_ops.compiler.costs import Costs
+from tf_ipu_ops.compiler.machine import LINE
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.formula import cast, placeholder
-from tf_ipu_ops.ir.kernel import Access, Buffer, Contraction, Map, Stage, Store
+from tf_ipu_ops.ir.kernel import (
+    Access,
+    Buffer,
+    Contraction,
+    LinkedReduction,
+    Linking,
+    Map,
+    SegmentReduction,
+    Stage,
+    Store,
+)
 from tf_ipu_ops.ir.views import View
 
 
@@ -23,7 +34,31 @@ def arrange(stage: Stage, costs: Costs, steady: Container[Buffer], whole: Contai
     """
     if isinstance(stage, Contraction):
         return _arranged_product(stage, costs, steady, stage.writes[0].buffer not in whole)
+    if isinstance(stage, SegmentReduction):
+        return _arranged_segments(stage, costs)
     return [_arranged_reduction(stage, costs) if isinstance(stage, Map) and any(stage.reductions) else stage]
+
+
+def _arranged_segments(stage: SegmentReduction, costs: Costs) -> list[Stage]:
+    """A result that is too large for each thread to have one, such as an embedding's gradient, is cut among them.
+
+    It then exists only a block at a time, in cache, on its way into the stages that read it.
+    """
+    (rows, labels), (out,), count, width = stage.reads, stage.writes, stage.count, stage.width
+    if out.strides != (0,) or labels.strides != (1,) or costs.many(out.buffer.bytes) <= costs.resident_bytes:
+        return [stage]
+    is_narrow = costs.many(width) * dtypes.ITEMSIZE[out.buffer.dtype] < LINE
+    if is_narrow or costs.many(stage.loops[0]) >= 2 * costs.threads * costs.many(count):
+        return [stage]
+    (given,), links = stage.loops, Buffer("int64", sizes.extent(count + stage.loops[0]))
+    reads = (rows._replace(strides=(0,)), Access(links, 0, (1,)), Access(links, count, (0,)))
+    writes = (out._replace(strides=(width,)),)
+    return [
+        Linking((), (labels._replace(strides=()),), (Access(links, 0, ()),), 0, stage.origin, count, given),
+        LinkedReduction(
+            (count,), reads, writes, 1, stage.origin, stage.primitive, width, given, rows.strides[0]
+        ).simplified(),
+    ]
 
 
 def _arranged_reduction(stage: Map, costs: Costs) -> Map:

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from tf_ipu_ops.compiler.vecmath.nodes import FORMATS, at_least, bitcast, bits, copysign, fma, iterate
+from tf_ipu_ops.compiler.vecmath.nodes import FORMATS, at_least, bits, copysign, fma, iterate
 from tf_ipu_ops.ir import dtypes
-from tf_ipu_ops.ir.formula import Expr, apply, cast, const, select
+from tf_ipu_ops.ir.formula import Expr, apply, bitcast, cast, const, select
 
 
 def convert(x: Expr, dtype: str) -> Expr:

@@ -10,7 +10,6 @@ from tf_ipu_ops.compiler.vecmath.nodes import (
     at_least,
     at_most,
     avx512,
-    bitcast,
     bits,
     copysign,
     fma,
@@ -19,7 +18,7 @@ from tf_ipu_ops.compiler.vecmath.nodes import (
     shift_right,
 )
 from tf_ipu_ops.compiler.vecmath.pieces import odd_function
-from tf_ipu_ops.ir.formula import Expr, const, select
+from tf_ipu_ops.ir.formula import Expr, bitcast, const, select
 
 _SMALLER_MAGNITUDE = 0b0010  # For vrange: of two operands, the smaller magnitude, with the first one's sign.
 

@@ -8,7 +8,6 @@ from tf_ipu_ops.compiler.vecmath import coefficients
 from tf_ipu_ops.compiler.vecmath.nodes import (
     FORMATS,
     avx512,
-    bitcast,
     bits,
     copysign,
     exact_product,
@@ -18,7 +17,7 @@ from tf_ipu_ops.compiler.vecmath.nodes import (
     polynomial,
     shift_right,
 )
-from tf_ipu_ops.ir.formula import Expr, apply, const, select
+from tf_ipu_ops.ir.formula import Expr, apply, bitcast, const, select
 
 _POSITIVE_MANTISSA = 0b0100  # For vgetmant: in [1, 2), whatever the sign.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable, NamedTuple, Sequence
 
-from tf_ipu_ops.ir.formula import Expr, Operand, apply, const, placeholder, select
+from tf_ipu_ops.ir.formula import Expr, Operand, apply, bitcast, const, placeholder, select
 
 
 class Format(NamedTuple):
@@ -43,12 +43,6 @@ def iterate(step: Callable[..., tuple[Expr, ...]], *state: Expr) -> Expr:
     A further step must not change a finished lane's result, or it would depend on the lane's neighbours.
     """
     return Expr("iterate", state, state[0].dtype, _trace(step, tuple(x.dtype for x in state)))
-
-
-def bitcast(x: Expr, dtype: str) -> Expr:
-    if x.op == "bitcast":
-        x = x.args[0]
-    return x if x.dtype == dtype else Expr("bitcast", (x,), dtype)
 
 
 def bits(x: Expr) -> Expr:

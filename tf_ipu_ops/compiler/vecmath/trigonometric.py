@@ -9,7 +9,6 @@ from typing import Callable
 from tf_ipu_ops.compiler.vecmath import coefficients
 from tf_ipu_ops.compiler.vecmath.nodes import (
     FORMATS,
-    bitcast,
     bits,
     copysign,
     exact_product,
@@ -24,7 +23,7 @@ from tf_ipu_ops.compiler.vecmath.nodes import (
     sign_bit,
 )
 from tf_ipu_ops.ir import dtypes
-from tf_ipu_ops.ir.formula import Expr, apply, const, select
+from tf_ipu_ops.ir.formula import Expr, apply, bitcast, const, select
 
 # From 2^_HUGE on, three words of pi / 2 are too few. Each 2^_STRIDE binades there share a window on the bits of 2 / pi.
 _HUGE = {"float32": 17, "float64": 40}

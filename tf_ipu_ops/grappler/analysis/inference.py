@@ -103,7 +103,7 @@ class _Inference:
         else:
             analysis.stages[node] = [stage for stage in b.kernel.stages if stage.writes[0].buffer.known is None]
             analysis.cycles[node] = sum(sizes.estimate(stage.work) for stage in analysis.stages[node])
-            node.types = list(map(_expected, results))
+            node.types = [_expected(node, x) for x in results]
 
     def _pass_on(self, node: Node) -> None:
         """Carries ranks and shape values through control flow, and through the lists that loops keep for gradients."""
@@ -141,9 +141,9 @@ class _Inference:
         return list(map(self._resolved, dims))
 
 
-def _expected(x: View) -> TensorType:
-    """Only shapes and axes are worth checking by value."""
-    return TensorType(x.dtype, x.shape, x.known if x.dtype in INDEX_TYPES or x.size == 0 else None)
+def _expected(node: Node, x: View) -> TensorType:
+    """Only shapes, axes and the floats that are cast from them are worth checking by value."""
+    return TensorType(x.dtype, x.shape, x.known if x.dtype in INDEX_TYPES or x.size == 0 or node.op == "Cast" else None)
 
 
 def _refined(own: TensorType, source: TensorType, keeps_values: bool) -> TensorType:

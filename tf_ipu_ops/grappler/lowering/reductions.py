@@ -5,11 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from tf_ipu_ops.grappler.graph import Node
-from tf_ipu_ops.grappler.lowering.context import Lowering, axes, equal, integers, known, require, rule
+from tf_ipu_ops.grappler.lowering.context import Lowering, axes, axis, equal, integers, known, require, rule
 from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.formula import apply, cast, select
-from tf_ipu_ops.ir.kernel import POSITIONS, Access, SegmentSum
 from tf_ipu_ops.ir.views import View
 
 _PRIMITIVES = {
@@ -21,8 +20,8 @@ _PRIMITIVES = {
     "All": "and",
     "Any": "or",
 }
-_MOST_LABELS = 1 << 17
-"""Every block of a segment sum scans all labels."""
+_MOST_SEARCHED_AXES = 7
+"""TensorFlow's kernel for `ArgMax` has no code for more."""
 
 
 @rule(*_PRIMITIVES)
@@ -41,6 +40,23 @@ def reduce(b: Lowering, node: Node, x: View, along: View) -> View:
         count = b.number(sizes.product(x.shape[i] for i in reduced))
         total = b.map(lambda s, n: s / cast(n, s.dtype), total, count)
     return b.reshape(b.cast(total, x.dtype), shape)
+
+
+@rule("ArgMax", "ArgMin")
+def place_of_extreme(b: Lowering, node: Node, x: View, along: View) -> View:
+    """The first of them. Nothing counts that does not beat the farthest finite number, as NaN does not."""
+    require(along.rank == 0 and x.rank <= _MOST_SEARCHED_AXES, "its axis is not a scalar, or it has too many axes")
+    at, is_max, dtype = axis(along, x.rank), node.op == "ArgMax", x.dtype
+    count, x = x.shape[at], b.cast(x, "int32" if dtype == "bool" else dtypes.working_type(dtype))
+    b.assume(2**31 - 1, count, "int32 cannot count its elements")
+    require(x.size != 0 and node.types[0].dtype in INDEX_TYPES, "it is empty, or its result is not int32 or int64")
+    if dtype in dtypes.FLOATS:
+        start = dtypes.LARGEST[dtype] * (-1 if is_max else 1)
+        x = b.map(lambda v: select(v > start if is_max else v < start, v, start), x)
+    best = b.reduce("maximum" if is_max else "minimum", x, [at])
+    places = b.reshape(b.cast(b.arange(count), "int32"), (count, *[1] * (x.rank - 1 - at)))
+    first = b.reduce("minimum", b.map(lambda v, top, i: select(v == top, i, 2**31 - 1), x, best, places), [at])
+    return b.reshape(b.cast(first, node.types[0].dtype), (*x.shape[:at], *x.shape[at + 1 :]))
 
 
 @rule("BiasAddGrad")
@@ -96,19 +112,3 @@ def cross_entropy(b: Lowering, node: Node, logits: View, labels: View) -> list[V
         labels = b.cast(labels, p.dtype)
         terms, gradient = b.map(lambda y, log: y * -log, labels, log_p), b.map(lambda y, q: q - y, labels, p)
     return [b.cast(x, logits.dtype) for x in (b.reshape(b.sum(terms, [1]), logits.shape[:1]), gradient)]
-
-
-@rule("UnsortedSegmentSum")
-def segment_sum(b: Lowering, node: Node, data: View, labels: View, segments: View) -> View:
-    """A sparse gradient becomes dense only a block at a time, in cache, on its way into the optimizer."""
-    require(data.dtype in ("float32", "float64") and labels.dtype in INDEX_TYPES, "it has no code for those dtypes")
-    require(segments.rank == 0 and sizes.estimate(labels.size) <= _MOST_LABELS, "it has too many labels")
-    equal(labels.shape, data.shape[: labels.rank])
-    (count,) = map(sizes.extent, known(segments, "number of segments"))
-    require(sizes.is_extent(count) and sizes.estimate(count) < 2**31, "its number of segments is not valid")
-    b.check(b.map(lambda i, n: cast(i, "int64") >= n, labels, b.number(count)))
-    out = View.new(data.dtype, (count, *data.shape[labels.rank :]))
-    width = sizes.product(out.shape[1:])
-    reads = (Access(POSITIONS, 0, (1,)), *(Access(b.whole(x).buffer, 0, (0,)) for x in (labels, data)))
-    b.add(SegmentSum((count,), reads, (Access(out.buffer, 0, (width,)),), 1, node.name, labels.size, width))
-    return out

@@ -7,15 +7,20 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
+from tf_ipu_ops import compat
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, axis, broadcastable, integers, known, require, rule, shape_of
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.builder import broadcast_shape
+from tf_ipu_ops.ir.formula import cast
 from tf_ipu_ops.ir.sizes import Dim
 from tf_ipu_ops.ir.views import View
 
 INDEX_TYPES = ("int32", "int64")
+_REAL = ("float32", "float64")
 _MOST_KNOWN = 64
+_MOST_COUNTED = 2**23
+"""Up to here, float32 holds whole numbers and their differences."""
 
 
 def _floor_divide(a: Dim, b: Dim) -> Dim | None:
@@ -40,6 +45,8 @@ def fold(b: Lowering, node: Node, operands: Sequence[View]) -> View | None:
     if node.op not in ARITHMETIC or not all(x.dtype in INDEX_TYPES for x in operands):
         return None
     arrays, dtype = [x.known for x in operands], node.types[0].dtype
+    if dtype in _REAL and arrays[0] is not None and arrays[0].ndim == 0:
+        return _bound_of_range(b, node, arrays[0].item())
     if dtype not in INDEX_TYPES or any(array is None or array.size > _MOST_KNOWN for array in arrays):
         return None
     spread = np.broadcast_arrays(*arrays)
@@ -47,6 +54,16 @@ def fold(b: Lowering, node: Node, operands: Sequence[View]) -> View | None:
     if not all(abs(x) < 2**31 if isinstance(x, int) else x is not None and _is_small(x) for x in values):
         return None
     return b.constant(np.array(values, object).reshape(spread[0].shape), dtype)
+
+
+def _bound_of_range(b: Lowering, node: Node, value: Dim) -> View | None:
+    """A size stays known as a float if it gives the length of a range, as in a table of positions."""
+    is_wanted = any(user.op == "Range" for user in b.consumers.get(node.output(), ()))
+    if not is_wanted or abs(sizes.estimate(value)) > _MOST_COUNTED:
+        return None
+    for signed in (value, -value):
+        b.assume(_MOST_COUNTED, signed, "float32 cannot count that far")
+    return _indices(b, node, value)
 
 
 def _is_small(size: Dim) -> bool:
@@ -75,15 +92,29 @@ def rank(b: Lowering, node: Node, x: View) -> View:
 
 @rule("Range")
 def arange(b: Lowering, node: Node, start: View, limit: View, delta: View) -> View:
-    require(start.dtype in INDEX_TYPES and start.rank == limit.rank == delta.rank == 0, "it is not a range of integers")
-    (first,), (step,), (stop,) = known(start, "start"), integers(delta, "step"), known(limit, "limit")
-    require(step != 0, "its step is 0")
+    require(start.rank == limit.rank == delta.rank == 0, "its bounds are not scalars")
+    require(start.dtype in (*INDEX_TYPES, *_REAL), f"a range of {start.dtype} has no generated code")
+    given = [*known(start, "start"), *known(limit, "limit"), *integers(delta, "step")]
+    require(given[2] != 0, "its step is 0")
+    if any(isinstance(x, float) and not (x.is_integer() and abs(x) <= _MOST_COUNTED) for x in given):
+        return _fractions(b, start, delta, given)
+    first, stop, step = (int(x) if isinstance(x, float) else x for x in given)
     distance = sizes.expanded(stop - first) * (1 if step > 0 else -1)
     b.assume(distance, 0, "it counts away from its limit")
     count = sizes.extent(sizes.divide_up(distance, abs(step)))
-    if isinstance(count, int) and count <= _MOST_KNOWN:
+    if isinstance(count, int) and count <= _MOST_KNOWN and start.dtype in INDEX_TYPES:
         return _indices(b, node, [first + i * step for i in range(count)])
     return b.cast(b.arange(count, first, step), start.dtype)
+
+
+def _fractions(b: Lowering, start: View, delta: View, given: Sequence[Any]) -> View:
+    require(not sizes.symbols(given), "its length cannot be known before it runs")
+    require(compat.RANGE_MULTIPLIES, "this TensorFlow adds its steps up one by one")
+    first, stop, step = np.array(given, start.dtype)
+    with np.errstate(all="ignore"):
+        count = np.ceil((stop - first) / step)
+    require(0 < count <= _MOST_COUNTED, "it is empty, too long, or counts away from its limit")
+    return b.map(lambda i, x, d: x + cast(i, x.dtype) * d, b.arange(int(count)), start, delta)
 
 
 @rule("BroadcastArgs")

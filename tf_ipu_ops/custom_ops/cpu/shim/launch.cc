@@ -8,7 +8,15 @@ namespace {
 
 namespace tf = tensorflow;
 
+// A float that is no whole number of the size that plans expect counts as one that they never do.
+int64_t Whole(double value) {
+  constexpr int64_t kUnexpected = int64_t{1} << 30;
+  return value > -kUnexpected && value < kUnexpected && value == static_cast<int64_t>(value) ? value : -kUnexpected;
+}
+
 int64_t Element(const tf::Tensor& tensor, int64_t index) {
+  if (tensor.dtype() == tf::DT_FLOAT) return Whole(static_cast<const float*>(tensor.data())[index]);
+  if (tensor.dtype() == tf::DT_DOUBLE) return Whole(static_cast<const double*>(tensor.data())[index]);
   return tensor.dtype() == tf::DT_INT32 ? static_cast<const int32_t*>(tensor.data())[index]
                                         : static_cast<const int64_t*>(tensor.data())[index];
 }

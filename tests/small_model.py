@@ -9,5 +9,5 @@ def small_model() -> keras.Model:
     keras.utils.set_random_seed(0)
     x = keras.Input((16,), name="features")
     h = keras.layers.Dense(32, "gelu", name="hidden")(x)
-    h = keras.ops.cumsum(h, axis=1)
+    h = keras.ops.erfinv(keras.ops.softsign(h))
     return keras.Model(x, keras.layers.Dense(4, "softmax", name="head")(h), name="small")

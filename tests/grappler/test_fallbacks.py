@@ -48,9 +48,9 @@ def test_calls_and_fallbacks_are_counted_as_they_happen():
 
 def test_calls_count_whatever_kernels_run():
     def branch(x, y):
-        return tf.cond(x[0, 0] > 0, lambda: tf.cumsum(x), lambda: blend(x, y))
+        return tf.cond(x[0, 0] > 0, lambda: tf.math.cumulative_logsumexp(x), lambda: blend(x, y))
 
-    for fn in (branch, lambda x, y: tf.cumsum(x)):
+    for fn in (branch, lambda x, y: tf.math.cumulative_logsumexp(x)):
         function, report = started(fn, FIVE, ONE)
         function(FIVE, ONE)
         assert (report.calls, report.fallbacks) == (2, 0)
@@ -59,7 +59,7 @@ def test_calls_count_whatever_kernels_run():
 
 @pytest.mark.filterwarnings("ignore::tf_ipu_ops.SlowPathWarning")
 def test_a_call_counts_once_however_many_kernels_fall_back_and_threads_call():
-    function, report = started(lambda x, y: blend(tf.cumsum(blend(x, y)), y), FIVE, FIVE)
+    function, report = started(lambda x, y: blend(tf.math.cumulative_logsumexp(blend(x, y)), y), FIVE, FIVE)
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda y: function(FIVE, y), [ONE, FIVE] * 100))
     assert (report.calls, report.fallbacks) == (201, 100)
@@ -174,7 +174,7 @@ def test_a_fallback_overwrites_no_tensor_that_is_held_and_orders_its_updates():
     total = tf.Variable(tf.zeros([8]))
 
     def fn(x, y):
-        before, z = total + 0.5, tf.cumsum(x)
+        before, z = total + 0.5, tf.math.cumulative_logsumexp(x)
         total.assign_add(tf.reduce_sum(tf.tanh(z) * y + x, 0))
         return before, total * 2, z
 

@@ -94,8 +94,8 @@ def test_a_real_report_converts_to_json(model_report):
 
 def test_small_graph_is_drawn_op_by_op(model_report):
     sides = picture(model_report)
-    assert sides["Before"][1] >= {("input", "MatMul"), ("Cumsum", "MatMul"), ("Softmax", "output")}
-    path = ["input", "kernel 0", "Cumsum", "kernel 1", "output"]
+    assert sides["Before"][1] >= {("input", "MatMul"), ("Erfinv", "MatMul"), ("Softmax", "output")}
+    path = ["input", "kernel 0", "Erfinv", "kernel 1", "output"]
     assert sides["After"][1] == set(zip(path, path[1:]))
 
 
@@ -105,8 +105,8 @@ def test_package_op_is_one_box():
 
 
 def test_custom_gradient_adds_no_edge():
-    edges = picture(explain(lambda x: tf.cumsum(tf.nn.silu(x)), tf.ones(1000)))["Before"][1]
-    assert [tail for tail, head in edges if head == "Cumsum"] == ["Mul"]
+    edges = picture(explain(lambda x: tf.math.erfinv(tf.nn.silu(x)), tf.ones(1000)))["Before"][1]
+    assert [tail for tail, head in edges if head == "Erfinv"] == ["Mul"]
 
 
 def test_loop_is_drawn():

@@ -45,6 +45,8 @@ def _packed_product(builder: Builder, stage: Contraction, costs: Costs, is_stead
     panel = None
     if is_weight and isinstance(columns, int) and is_far and (is_steady or stage.alone or b.strides[across] != 1):
         b, panel = _in_panels(builder, b, across, stage.summed, min(width, columns))
+        if across < stage.divisible:  # It has no rows, and blocks would cut its columns without regard to the panels.
+            stage = dataclasses.replace(stage, divisible=across, alone=True)
     else:
         a, b = (_contiguous_along(builder, x, across) for x in (a, b))
         panel = (width, width) if stage.alone else None

@@ -233,3 +233,8 @@ def test_a_variable_whose_value_cannot_be_known_is_not_made(case):
     with pytest.raises(ValueError, match=r"only a real call can give.*reports\(\)"):
         explain(*args)
     np.testing.assert_allclose(function(DATA), DATA - DATA.mean(0), atol=1e-6)
+
+
+def test_work_of_unknown_rank_counts_as_staying_stock():
+    report = explain(lambda x: chain(tf.squeeze(chain(x))), tf.TensorSpec((None, None)))
+    assert 0.2 < report.stock_share < 0.8

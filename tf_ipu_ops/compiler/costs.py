@@ -18,8 +18,8 @@ CHUNKS_PER_THREAD = 16
 """With this many, a thread that is held up delays the others little."""
 REUSE_ROWS = 48
 """Rows of a product that pay for bringing its weight from a farther cache."""
-RUN_TERMS = 512
-"""The most terms that a product adds one after another, as rounding error grows with their number."""
+MEMORY_BYTES_PER_CYCLE = 8
+"""What one core gets from main memory."""
 STORE_COST = 48
 """Vector instructions that take about as long as writing a vector to memory and reading it back."""
 LONGEST_FORMULA = 400
@@ -87,5 +87,8 @@ class Costs:
         return self.machine.l3 * 3 // 4
 
     def imbalance(self, rows: Dim) -> Dim:
-        """Positive if whole rows leave the threads idle for over a fifth of the time."""
-        return sizes.divide_up(rows, self.threads) * self.threads * 4 - rows * 5
+        """Positive if whole rows leave the threads idle for over a tenth of the time."""
+        return sizes.divide_up(rows, self.threads) * self.threads * 9 - rows * 10
+
+    def is_balanced(self, rows: Dim) -> bool:
+        return sizes.at_least(0, self.imbalance(self.few(rows)))

@@ -124,13 +124,13 @@ class _Tables:
 
         waves = [plan_format.Wave([], [], [], list(map(self._phase, wave))) for wave in own.waves]
         waves = waves or [plan_format.Wave([], [], [], [])]
-        kept = kernel.results
+        kept = {*kernel.results, *own.checks}
         for buffer, (place, _) in self.places.items():
             if place in (Place.ALLOCATED, Place.PREPARED):
                 waves[memory.needed.get(buffer, 0)].allocate.append(self.numbers[buffer])
                 if buffer not in kept:
                     waves[memory.last[buffer]].release.append(self.numbers[buffer])
-        for check in kernel.checks:
+        for check in own.checks:
             waves[memory.last[check]].checks.append(self.numbers[check])
         slots = [
             plan_format.Slot(self.places[x][0], draft.dtype_number(x.dtype), symbols.size(x.size), self.places[x][1])

@@ -39,6 +39,16 @@ class Program:
         """Its stages and its schedules, for people to read."""
         return printer.text(self.kernel, self.schedules)
 
+    @property
+    def checked(self) -> list[str]:
+        """The nodes whose values can make it refuse its arguments."""
+        steps = (
+            (own, step.stage) for own in self.schedules if own.checks for phase in own.phases for step in phase.steps
+        )
+        return list(
+            {stage.origin: None for own, stage in steps if any(write.buffer in own.checks for write in stage.writes)}
+        )
+
     @staticmethod
     def link(programs: Sequence[Program], dtype_number: Callable[[str], int]) -> list[Plan]:
         """The plans of programs for one machine. Their code is compiled together, on all cores."""

@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 import tensorflow as tf
 
 from tf_ipu_ops.ir import sizes
-from tf_ipu_ops.ir.kernel import Kernel, writers
+from tf_ipu_ops.ir.kernel import Kernel
 from tf_ipu_ops.ir.sizes import Dim, Symbol
 
 _Terms = Sequence[Any]
@@ -40,8 +40,11 @@ class _Received(NamedTuple):
     values: list[int]
 
 
-def describe(function: str, node: str, kernel: Kernel, arguments: Sequence[str], ops: Mapping[str, str]) -> bytes:
-    """A kernel's `description` attribute. `arguments` has its inputs' names, and `ops` the op of each member."""
+def describe(
+    function: str, node: str, kernel: Kernel, arguments: Sequence[str], ops: Mapping[str, str], checked: Sequence[str]
+) -> bytes:
+    """A kernel's `description` attribute. `arguments` has its inputs' names, `ops` the op of each member, and `checked`
+    the members whose values are checked."""
     table = _SymbolTable()
 
     def label(name: str) -> str:
@@ -57,8 +60,6 @@ def describe(function: str, node: str, kernel: Kernel, arguments: Sequence[str],
         )
         for name, (buffer, shape) in zip(arguments, (*kernel.inputs, *kernel.variables))
     ]
-    written = writers(kernel.stages) if kernel.checks else {}
-    checked = dict.fromkeys(stage.origin for check in kernel.checks for stage, _ in written.get(check, ()))
     description = {
         "function": function,
         "node": node,

@@ -179,6 +179,8 @@ class Contraction(Stage):
     """What is written in place of each sum. Its input 0 is the sum, and input i is read i from 2 on."""
     panel: tuple[int, Dim] | None = None
     """If read 1 is packed: its columns come in panels of this width, which start this far apart."""
+    run_terms: int = 1024
+    """The most terms that it adds one after another, as rounding error grows with their number."""
     alone: bool = False
     """Whether it is a phase of its own, in which threads share out its columns as well as its rows."""
 

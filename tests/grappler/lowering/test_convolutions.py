@@ -66,7 +66,7 @@ CASES = [
     Case("Conv2D", convolution(dilations=(2, 2), padding="VALID"), [(2, 9, 8, 1), (3, 3, 1, 8)]),
     dense((N, 5, 5, 4), (3, 3, 4, 2)),
     dense((N, 6, 5, 20), (3, 3, 20, 1), strides=(2, 2)),
-    dense((N, 7, 7, 33), (3, 3, 33, 70)),
+    dense((N, 7, 7, 31), (3, 3, 31, 70)),
     dense((2, 5, 4, 150), (3, 3, 150, 200), strides=(2, 1)),
     Case(DENSE, with_gradients(lambda x, k: tf.nn.conv2d(x, k, 2, PADS)), [(N, 5, 5, 16), (3, 3, 16, 8)]),
     Case(f"{DENSE} Pad", with_gradients(zero_padded), [(N, 6, 5, 16), (3, 3, 16, 8)]),

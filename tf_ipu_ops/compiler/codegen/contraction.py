@@ -11,13 +11,13 @@ from typing import Sequence
 from tf_ipu_ops.compiler import emit, llvm
 from tf_ipu_ops.compiler.codegen.function import COLUMNS, ROWS, Function, Pointer
 from tf_ipu_ops.compiler.codegen.tiles import Masks, Pointers, Tiles
-from tf_ipu_ops.compiler.costs import RUN_TERMS
 from tf_ipu_ops.compiler.schedule.streams import Stream
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import Buffer, Contraction
 
 _GROUP_TILES = 16
 """The tiles that share a run of the weight before the next is read."""
+_CACHED_TERMS = 512
 _SHORT_TILE = 4
 
 
@@ -43,14 +43,12 @@ class _Product:
 
     def _runs(self) -> tuple[int, int]:
         """Which of the summed loops is cut into runs, or -1, and how many of its iterations make one."""
-        terms = 1
+        terms, most = 1, self.stage.run_terms
         for depth, loop in reversed(list(enumerate(self.tiles.summed))):
             size = self.stage.loops[loop]
-            trips = sizes.estimate(
-                size, sizes.TYPICAL if sizes.symbols([size]) == sizes.symbols([ROWS]) else 4 * RUN_TERMS
-            )
-            if terms * trips > 2 * RUN_TERMS:
-                return depth, max(1, RUN_TERMS // terms)
+            trips = sizes.estimate(size, sizes.TYPICAL if sizes.symbols([size]) == sizes.symbols([ROWS]) else 2 * most)
+            if terms * trips > most:
+                return depth, max(1, min(most, _CACHED_TERMS) // terms)
             terms *= trips
         return -1, 0
 

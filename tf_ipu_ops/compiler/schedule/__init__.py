@@ -6,6 +6,7 @@ through all of them while it is in cache. Threads meet only between waves.
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 from tf_ipu_ops.compiler.costs import CHUNK_CYCLES, Costs
@@ -20,6 +21,7 @@ from tf_ipu_ops.compiler.schedule import (
     shared_sums,
     sums,
     waves,
+    winograd,
 )
 from tf_ipu_ops.compiler.schedule.blocks import BlockedPhase
 from tf_ipu_ops.compiler.schedule.memory import Memory
@@ -34,6 +36,8 @@ class Schedule(NamedTuple):
     memory: Memory
     prepared: dict[Buffer, Kernel]
     """The buffers that are kept from call to call, and the kernel that makes each from steady arguments."""
+    checks: list[Buffer]
+    """The kernel's, and those that its rewrites need."""
 
     @property
     def phases(self) -> list[BlockedPhase]:
@@ -62,28 +66,33 @@ def schedule(kernel: Kernel, costs: Costs, watch: Watch = None) -> Schedule:
         for step in phase.steps
         if isinstance(step.stage, Contraction) and step.partial[0]
     }
-    whole = {s.writes[0].buffer for s in kernel.stages if isinstance(s, Contraction) and s.origin in origins}
-    return _schedule(kernel, costs, whole, watch) if whole else found
+    return _schedule(kernel, costs, origins, watch) if origins else found
 
 
-def _schedule(kernel: Kernel, costs: Costs, whole: set[Buffer], watch: Watch) -> Schedule:
+def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Schedule:
+    """The products of the nodes `uncut` keep no partial results."""
     given = {tensor.buffer for tensor in (*kernel.inputs, *kernel.variables)}
     stages = live_stages(kernel.stages, kernel.results)
+    stages, checks = winograd.use_fewer_products(stages, costs, preparation.steady_buffers(stages, kernel))
+    kernel = dataclasses.replace(kernel, checks=kernel.checks + checks)
+    announce(watch, "saving multiplications", kernel, stages)
     steady = preparation.steady_buffers(stages, kernel)
+    whole = {stage.writes[0].buffer for stage in stages if isinstance(stage, Contraction) and stage.origin in uncut}
     stages = [part for stage in stages for part in sums.arrange(stage, costs, steady, whole)]
     announce(watch, "arranging sums", kernel, stages)
     stages = epilogues.fuse_epilogues(stages, kernel.results | whole)
     announce(watch, "fusing epilogues", kernel, stages)
     stages = packing.pack_operands(stages, costs, steady, given)
     announce(watch, "packing operands", kernel, stages)
-    stages, prepared = preparation.set_aside(stages, kernel, preparation.steady_buffers(stages, kernel, most_growth=2))
+    stages, prepared = preparation.set_aside(stages, kernel, preparation.steady_buffers(stages, kernel))
     stages, waits = sums.in_turns(stages, whole)
     announce(watch, "ordering products", kernel, stages, prepared)
-    found = phases.form_phases(stages, costs, waits)
-    found = phases.in_order(recompute.recompute_cheap_values(found, stages, kernel, costs), kernel, waits)
+    wide = recompute.wide_values(stages, {*steady, *(variable.buffer for variable in kernel.variables)})
+    found = phases.form_phases(stages, costs, waits, wide)
+    found = phases.in_order(recompute.recompute_cheap_values(found, stages, kernel, wide), kernel, waits)
     announce(watch, "forming phases", kernel, (stage for phase in found for stage in phase.stages), prepared)
     shared_sums.share_accumulators(found, kernel)
     loop_fusion.fuse_loops(found, kernel)
     announce(watch, "fusing loops", kernel, (stage for phase in found for stage in phase.stages), prepared)
     together = waves.form_waves(blocks.cut_into_blocks(found, kernel, costs), costs)
-    return Schedule(together, Memory(kernel, together), prepared)
+    return Schedule(together, Memory(kernel, together), prepared, kernel.checks)

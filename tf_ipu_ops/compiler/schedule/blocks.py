@@ -82,22 +82,21 @@ def cut_into_blocks(phases: Sequence[Phase], kernel: Kernel, costs: Costs) -> li
 
 
 def _grid(phase: Phase, widest: Dim, cycles: Dim, costs: Costs) -> rows.Factors:
-    """The coarsest rows that are small, since each further axis ends blocks early. A product's tiles keep one."""
-    has_windows = any(isinstance(stage, Contraction) and stage.reads[0].bounds for stage in phase.stages)
+    """The coarsest rows that are small, since each further axis ends blocks early.
+
+    A short last axis is left inside the rows of a phase with products, so that their tiles can run on across it.
+    """
+    products = [stage for stage in phase.stages if isinstance(stage, Contraction)]
     for rank in range(1, GRID_RANK + 1):
-        grid, rest = phase.factors[:rank], phase.factors[rank:]
-        count = costs.many(sizes.product(grid))
-        row_bytes, row_cycles = costs.many(widest) // count, costs.many(cycles) // count
+        grid, inner = phase.factors[:rank], sizes.product(phase.factors[rank:])
+        count = sizes.product(grid)
+        row_bytes, row_cycles = (costs.many(x) // costs.many(count) for x in (widest, cycles))
         if row_bytes <= costs.machine.l1 and row_cycles <= 3 * CHUNK_CYCLES:
             break
-        is_enough = costs.imbalance(costs.few(sizes.product(grid))) <= 0 or not isinstance(sizes.product(grid), int)  # type: ignore[operator]
-        if (
-            has_windows
-            and len(rest) == 1 < rank
-            and is_enough
-            and (row_bytes <= costs.resident_bytes // 2 or sizes.symbols(rest))
-        ):
-            break
+        if products and (costs.is_balanced(count) or not isinstance(count, int)):
+            is_line = rank == len(phase.factors) - 1 > 1 and any(stage.reads[0].bounds for stage in products)
+            if costs.many(inner) <= REUSE_ROWS + REUSE_ROWS // 4 or is_line:
+                break
     return grid
 
 
@@ -176,6 +175,9 @@ def _in_panels(stage: Contraction, costs: Costs) -> BlockedPhase:
     needed = minimum(divide_up(threads, panels), count * height // tile)
     unit = divide_up(tile, height)
     slabs = maximum(1, minimum(maximum(needed, minimum(wanted, count * height // reuse)), count // unit))
+    batches = sizes.product(size for size, stride in zip(grid, stage.reads[1].strides) if stride != 0)
+    if sizes.at_least(batches, 4 * threads):  # Each slab then reads its weight from start to end.
+        unit, slabs = count // batches, batches
     chunks = maximum(1, minimum(slabs * panels, cycles // CHUNK_CYCLES, CHUNKS_PER_THREAD * threads))
     step = BlockStage(stage, (False,), columns=across)
     return BlockedPhase(grid, [step], cycles, scratch, count, unit, slabs, chunks, stage.loops[across], panel, prologue)

@@ -61,6 +61,9 @@ def _should_stand_alone(stage: Contraction, costs: Costs, is_parameter: bool) ->
     if not is_parameter and larger >= 8 * smaller:  # As attention's scores are: that tensor should not be stored.
         return False
     first = next((loop for loop in range(across) if b.strides[loop] == 0), across)
+    is_batched = any(b.strides[loop] != 0 for loop in range(first, across))
+    if is_batched and costs.many(a.buffer.bytes + out.buffer.bytes) > 2 * costs.many(b.buffer.bytes):
+        return False  # Alone, it would move more through memory than it spared.
     weight = sizes.product(size for size, stride in list(zip(stage.loops, b.strides))[first:] if stride != 0)
     if costs.many(weight) * dtypes.ITEMSIZE[b.buffer.dtype] > costs.resident_bytes:
         return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Container, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from tf_ipu_ops.compiler.costs import CHUNK_CYCLES, Costs
 from tf_ipu_ops.compiler.schedule import rows
@@ -35,12 +35,18 @@ def shared_rows(writer: Stage, write: Access, reader: Stage, read: Access) -> ro
     return rows.common(rows.local_factors(writer, write), rows.local_factors(reader, read))
 
 
-def fellow_readers(stages: Sequence[Stage]) -> Iterator[tuple[Stage, Access, Stage, Access]]:
-    """Successive maps that each read all of one buffer, once. Together they would read it only once."""
+def fellow_readers(
+    stages: Sequence[Stage], wide: Container[Buffer] = ()
+) -> Iterator[tuple[Stage, Access, Stage, Access]]:
+    """Successive maps that each read all of one buffer, once. Together they would read it only once.
+
+    Of the buffers `wide`, every kind of reader counts.
+    """
     last: dict[Buffer, tuple[Stage, Access]] = {}
     for stage in stages:
-        for read in stage.reads if isinstance(stage, Map) and stage.loops else ():
-            if read.buffer.size == sizes.product(stage.loops) and 0 not in read.strides and not read.bounds:
+        for read in stage.reads if stage.loops and not stands_alone(stage) else ():
+            is_once = isinstance(stage, Map) and 0 not in read.strides and not read.bounds
+            if read.buffer in wide or (is_once and read.buffer.size == sizes.product(stage.loops)):
                 if read.buffer in last:
                     yield (*last[read.buffer], stage, read)
                 last[read.buffer] = stage, read
@@ -56,7 +62,9 @@ def stands_alone(stage: Stage) -> bool:
     return isinstance(stage, Contraction) and stage.alone
 
 
-def form_phases(stages: Sequence[Stage], costs: Costs, waits: Mapping[Stage, Sequence[Stage]]) -> list[Phase]:
+def form_phases(
+    stages: Sequence[Stage], costs: Costs, waits: Mapping[Stage, Sequence[Stage]], wide: Container[Buffer]
+) -> list[Phase]:
     """Joins stages wherever the rows that they share are small enough for the cache and enough for the threads.
 
     A stage is kept out of the phases before those that it `waits` for.
@@ -90,12 +98,12 @@ def form_phases(stages: Sequence[Stage], costs: Costs, waits: Mapping[Stage, Seq
             row_bytes, row_cycles = (costs.many(x) // costs.many(count) for x in (widest, a.cycles + b.cycles))
             # Rows of one product share its weights, so their number is no measure of their size.
             is_light = row_cycles <= CHUNK_CYCLES or (row_bytes <= costs.block_bytes and not isinstance(count, int))
-            if row_bytes > costs.resident_bytes or not (is_light or costs.imbalance(costs.few(count)) <= 0):  # type: ignore[operator]
+            if row_bytes > costs.resident_bytes or not (is_light or costs.is_balanced(count)):
                 return None
         return _Rows(factors, widest, a.cycles + b.cycles, 0)
 
     position = {stage: i for i, stage in enumerate(stages)}
-    siblings = ((pair[0], pair[2], shared_rows(*pair)) for pair in fellow_readers(stages))
+    siblings = ((pair[0], pair[2], shared_rows(*pair)) for pair in fellow_readers(stages, wide))
     groups = sorted(convex.grow_groups(stages, edges, start, join, siblings), key=lambda group: position[group[0][0]])
     return [Phase(members, state.factors) for members, state in groups]
 

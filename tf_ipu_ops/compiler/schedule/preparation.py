@@ -7,8 +7,10 @@ from typing import Sequence
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import POSITIONS, Buffer, Kernel, Map, Stage, Tensor, live_stages, writers
 
+_MOST_GROWTH = 4
 
-def steady_buffers(stages: Sequence[Stage], kernel: Kernel, most_growth: int = 1) -> set[Buffer]:
+
+def steady_buffers(stages: Sequence[Stage], kernel: Kernel) -> set[Buffer]:
     """The kernel's steady arguments, and what maps make of them that has not many more elements."""
     steady, written, results = set(kernel.steady), writers(stages), kernel.results
     for stage in stages if steady else ():
@@ -17,7 +19,7 @@ def steady_buffers(stages: Sequence[Stage], kernel: Kernel, most_growth: int = 1
         if stage is not makers[-1] or buffer in results or not all(map(_is_fixed_map, makers)):
             continue
         sources = {read.buffer for maker in makers for read in maker.reads if not read.buffer.is_constant} - {POSITIONS}
-        if sources and sources <= steady and buffer.size <= most_growth * sum(source.size for source in sources):  # type: ignore[operator]
+        if sources and sources <= steady and buffer.size <= _MOST_GROWTH * sum(source.size for source in sources):  # type: ignore[operator]
             steady.add(buffer)
     return steady
 

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Sequence
+from typing import Container, Sequence
 
-from tf_ipu_ops.compiler.costs import STORE_COST, Costs
+from tf_ipu_ops.compiler.costs import STORE_COST
 from tf_ipu_ops.compiler.schedule import rows
 from tf_ipu_ops.compiler.schedule.phases import Phase, in_dependency_order, shared_rows, stands_alone
 from tf_ipu_ops.ir import sizes
-from tf_ipu_ops.ir.kernel import Access, Buffer, Kernel, Map, Stage, live_stages, writers
+from tf_ipu_ops.ir.kernel import Access, Buffer, Contraction, Kernel, Map, Stage, live_stages, writers
 
+_WIDE_RATIO, _FEW_TERMS = 8, 256
+_LONG = 1 << 13
+"""What an unknown size counts as in telling wide values."""
 _SMALL_RATIO = 4
 """A source that is this many times smaller than the value costs nothing to keep."""
 
 
 def recompute_cheap_values(
-    phases: Sequence[Phase], stages: Sequence[Stage], kernel: Kernel, costs: Costs
+    phases: Sequence[Phase], stages: Sequence[Stage], kernel: Kernel, wide: set[Buffer]
 ) -> list[Phase]:
-    """A value is recomputed if it follows elementwise from at most one large tensor that is stored anyway."""
+    """A value is recomputed if it follows elementwise from at most one large tensor that is stored anyway.
+
+    So are the `wide` ones, whatever that costs.
+    """
     written = writers(stages)
     home = {stage: phase for phase in phases for stage in phase.stages}
     wanted: dict[Buffer, dict[Phase, None]] = {}
@@ -32,7 +38,9 @@ def recompute_cheap_values(
     copies: dict[Phase, dict[Buffer, Buffer]] = {phase: {} for phase in phases}
     for buffer in written:
         if buffer in wanted and buffer not in stored:
-            recipe = _recipe(buffer, written, stored)
+            recipe = (
+                _wide_recipe(buffer, written, wide - stored) if buffer in wide else _recipe(buffer, written, stored)
+            )
             ordered = sorted(recipe or (), key=position.__getitem__)
             plans = [_inserted(ordered, phase, copies[phase]) for phase in wanted[buffer]] if recipe else [None]
             if None in plans or any(home[stage] in wanted[buffer] for stage in ordered):
@@ -68,6 +76,48 @@ def _recipe(value: Buffer, written: dict[Buffer, list[tuple[Stage, Access]]], st
                 recipe.add(stage)
                 pending.extend(read.buffer for read in stage.reads)
     return recipe if sum(sizes.estimate(source.bytes) for source in sources) < 1.5 * size else None
+
+
+def _wide_recipe(value: Buffer, written: dict[Buffer, list[tuple[Stage, Access]]], wide: set[Buffer]) -> set[Stage]:
+    recipe: set[Stage] = set()
+    pending = [value]
+    while pending:
+        for stage, _ in written[pending.pop()]:
+            if stage not in recipe:
+                recipe.add(stage)
+                pending.extend(read.buffer for read in stage.reads if read.buffer in wide)
+    return recipe
+
+
+def wide_values(stages: Sequence[Stage], weights: Container[Buffer]) -> set[Buffer]:
+    """Attention's scores and their like: products of few terms that dwarf both factors, and what maps make of them."""
+
+    def size(buffer: Buffer) -> int:
+        return sizes.estimate(buffer.size, _LONG)
+
+    wide: set[Buffer] = set()
+    written = writers(stages)
+    for stage in stages:
+        out = stage.writes[0].buffer
+        if len(written[out]) > 1 or len(stage.writes) > 1:
+            continue
+        if isinstance(stage, Contraction) and not stage.alone:
+            a, b = (read.buffer for read in stage.reads[:2])
+            packed_from = (
+                read.buffer for maker, _ in written.get(b, ()) if isinstance(maker, Map) for read in maker.reads
+            )
+            terms = sizes.estimate(sizes.product(stage.loops[loop] for loop in stage.summed), _LONG)
+            if terms <= _FEW_TERMS and size(out) >= _WIDE_RATIO * max(size(a), size(b)):
+                wide.update([out] * (not any(x in weights for x in (b, *packed_from))))
+        elif isinstance(stage, Map) and not any(stage.reductions):
+            wide.update([out] * any(read.buffer in wide and size(read.buffer) == size(out) for read in stage.reads))
+    # So is what goes into those from nothing large, such as dropout's random numbers.
+    for stage in reversed(stages) if wide else ():
+        for buffer in (read.buffer for read in stage.reads) if stage.writes[0].buffer in wide else ():
+            makers = [maker for maker, _ in written.get(buffer, ())]
+            is_map = len(makers) == 1 and isinstance(makers[0], Map) and makers[0].reductions == (None,)
+            wide.update([buffer] * (is_map and size(buffer) == size(stage.writes[0].buffer)))
+    return wide
 
 
 def _inserted(

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Container, Sequence
+from typing import Container, Mapping, Sequence
 
 from tf_ipu_ops.grappler.analysis.inference import Analysis
-from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Graph, Node
+from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Graph, Node, Output
 from tf_ipu_ops.grappler.lowering.context import require
 from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.ir.kernel import Contraction
@@ -30,15 +30,21 @@ def require_gain(members: Sequence[Node], analysis: Analysis) -> None:
 
 
 def stock_share(graph: Graph, analysis: Analysis, fused: Container[Node]) -> float:
-    work = {node: analysis.cycles[node] if node in analysis.stages else _stock_cycles(node) for node in graph}
+    """A tensor of unknown rank counts as much as the largest that it is made from."""
+    measures: dict[Output, int] = {}
+    for node in graph:
+        largest = max((measures.get(x, 0) for x in node.inputs), default=0)
+        measures.update({node.output(i): largest if x.shape is None else x.bytes for i, x in enumerate(node.types)})
+    work = {node: analysis.cycles[node] if node in analysis.stages else _stock_cycles(node, measures) for node in graph}
     return sum(cycles for node, cycles in work.items() if node not in fused) / max(1, sum(work.values()))
 
 
-def _stock_cycles(node: Node) -> float:
+def _stock_cycles(node: Node, measures: Mapping[Output, int]) -> float:
     """A product does as many multiplications as the geometric mean of its three matrices implies."""
     if node.op in FREE_OPS:
         return 0
-    elements = sorted(tensor.bytes / 4 for tensor in (*(x.type for x in node.inputs), *node.types))
+    outputs = [measures[node.output(i)] for i in range(len(node.types))]
+    elements = sorted(size / 4 for size in (*(measures[x] for x in node.inputs), *outputs))
     if len(elements) >= 3 and any(word in node.op for word in ("MatMul", "Einsum", "Conv")):
         return float((elements[-1] * elements[-2] * elements[-3]) ** 0.5 / 16)
-    return sum(output.bytes for output in node.types) / 8
+    return sum(outputs) / 8

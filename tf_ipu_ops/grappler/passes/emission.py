@@ -26,7 +26,9 @@ def compile_kernels(graph: Graph, options: Options, record: Record) -> None:
     for node, (attribute, sources) in zip(nodes, plans.link([node.program for node in nodes])):
         members = tuple((m.name, m.table_name if isinstance(m, MarkedNode) else m.op) for m in node.members)
         arguments = [x.name for x in node.arguments]
-        description = fallbacks.describe(record.title, node.name, node.kernel, arguments, dict(members))
+        description = fallbacks.describe(
+            record.title, node.name, node.kernel, arguments, dict(members), node.program.checked
+        )
         node.attributes = {
             "Tin": attribute_value([tf.as_dtype(x.type.dtype) for x in node.arguments]),
             "Tout": attribute_value([tf.as_dtype(output.dtype) for output in node.types]),

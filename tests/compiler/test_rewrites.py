@@ -1,0 +1,121 @@
+"""The schedule's rewrites that spare multiplications or memory, through the pass."""
+
+from __future__ import annotations
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers
+from tf_ipu_ops.compiler.schedule import winograd
+from tf_ipu_ops.custom_ops.cpu import plans
+from tf_ipu_ops.ir import sizes
+
+pytestmark = needs_the_pass
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    seen, link = [], plans.link
+    monkeypatch.setattr(plans, "link", lambda own, **rest: (seen.extend(own), link(own, **rest))[1])
+    return seen
+
+
+@pytest.fixture
+def tiles(monkeypatch):
+    """The tile of each convolution that was rewritten."""
+    seen, rewrite = [], winograd._rewrite
+
+    def noting(builder, stage, axes, *rest):
+        seen.append([axis.outputs for axis in axes])
+        rewrite(builder, stage, axes, *rest)
+
+    monkeypatch.setattr(winograd, "_rewrite", noting)
+    return seen
+
+
+def convolution(padding):
+    def fn(x, kernel, dy):
+        with tf.GradientTape() as tape:
+            tape.watch([x, kernel])
+            y = tf.nn.conv2d(x, kernel, 1, padding)
+        return [y, *tape.gradient(y, [x, kernel], dy)]
+
+    return fn
+
+
+def operands(image, taps, outputs, padding):
+    x, kernel = tf.nn.relu(real_numbers(image)), real_numbers((*taps, image[-1], outputs), seed=1)
+    return x, kernel, real_numbers(tf.nn.conv2d(x, kernel, 1, padding).shape, seed=2)
+
+
+@pytest.mark.parametrize(
+    ("image", "taps", "outputs", "padding", "is_open"),
+    [
+        ((2, 40, 40, 64), (3, 3), 64, "SAME", False),
+        ((3, 23, 18, 128), (3, 3), 80, "VALID", False),
+        ((2, 19, 21, 64), (3, 3), 64, "SAME", True),
+        ((2, 35, 35, 48), (5, 5), 64, "SAME", False),
+        ((4, 17, 17, 128), (1, 7), 128, "SAME", False),
+    ],
+)
+def test_fewer_products_stay_within_four_times_stocks_error(image, taps, outputs, padding, is_open, tiles):
+    arguments, fn = operands(image, taps, outputs, padding), convolution(padding)
+    shapes = [(None, None, None, x.shape[-1]) if is_open and i != 1 else x.shape for i, x in enumerate(arguments)]
+    optimized = Optimized(fn, list(map(tf.TensorSpec, shapes)))
+    exact = fn(*(tf.cast(x, "float64") for x in arguments))
+    for ours, stock, truth in zip(optimized(*arguments), fn(*arguments), exact):
+        assert np.linalg.norm(ours.numpy() - truth.numpy()) <= 4 * np.linalg.norm(stock.numpy() - truth.numpy())
+    assert tiles and optimized.fallbacks == 0
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -3e38])
+@pytest.mark.parametrize("operand", range(3))
+def test_what_is_not_finite_reaches_what_it_does_in_stock(value, operand, tiles):
+    arguments = [x.numpy() for x in operands((2, 40, 40, 64), (3, 3), 64, "SAME")]
+    arguments[operand][1, 2, 7, 5] = value
+    arguments, fn = list(map(tf.constant, arguments)), convolution("SAME")
+    for ours, stock in zip(Optimized(fn)(*arguments), fn(*arguments)):
+        for test in (np.isnan, np.isposinf, np.isneginf):
+            np.testing.assert_array_equal(test(ours), test(stock))
+    assert tiles
+
+
+def test_kept_weights_take_at_most_twice_their_memory(programs, tiles):
+    model = keras.Sequential(
+        [keras.Input((48, 48, 64)), *(keras.layers.Conv2D(64, 3, padding="same") for _ in range(4))]
+    )
+    x = real_numbers((1, 48, 48, 64))
+    assert_same(Optimized(model)(x), model(x), 1e-5)
+    assert tiles and 0 < programs[-1].packed_bytes <= 2 * 4 * model.count_params()
+
+
+def plain_attention(x):
+    q = tf.transpose(tf.reshape(x, [tf.shape(x)[0], -1, 2, 16]), [0, 2, 1, 3])
+    return tf.nn.softmax(tf.matmul(q, q * 0.5, transpose_b=True) / 4) @ (q + 1)
+
+
+def keras_attention():
+    layer = keras.layers.MultiHeadAttention(2, 16)
+    layer(np.ones((1, 2, 32)), np.ones((1, 2, 32)))
+    return lambda x: layer(x, x)
+
+
+@pytest.mark.parametrize("declared", [(1, 1024, 32), (3, 1024, 32), (None, None, 32)])
+@pytest.mark.parametrize("make", [lambda: plain_attention, keras_attention], ids=["plain", "keras"])
+def test_attention_stores_no_scores(make, declared, programs):
+    attend = make()
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = attend(x)
+            loss = tf.square(y - tf.reduce_mean(y))  # The backward pass has to wait for all of the forward one.
+        return tape.gradient(loss, x)
+
+    x = real_numbers((declared[0] or 1, 1024, 32))
+    assert_same(Optimized(step, [tf.TensorSpec(declared)])(x), step(x), 1e-4)
+    stored = programs[-1].schedules[-1].memory.first
+    length = 1 << 14  # For open sizes, as the batch too.
+    assert max(sizes.estimate(buffer.size, length) for buffer in stored) < (1024**2 if declared[0] else length**3)

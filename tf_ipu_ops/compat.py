@@ -18,7 +18,7 @@ from tensorflow.python.data.ops import iterator_ops
 from tensorflow.python.distribute import device_util, distribute_lib
 from tensorflow.python.eager import context, core, def_function, execute
 from tensorflow.python.framework import function_def_to_graph, ops
-from tensorflow.python.ops import gen_array_ops, gen_resource_variable_ops, resource_variable_ops
+from tensorflow.python.ops import control_flow_ops, gen_array_ops, gen_resource_variable_ops, resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
 pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")  # In 2.6 a function hides the module.
@@ -205,6 +205,8 @@ def graphcore() -> Any:
 OUTSIDE_COMPILATION = "_xla_outside_compilation"
 """The attribute of nodes that Graphcore's compiler hands back to the host."""
 
+_INFERRED_SHAPES = "_xla_inferred_shapes"  # On every node of a pipeline stage or an outlined function.
+
 
 def key_ipu_traces_by_device() -> None:
     """Makes Graphcore's strategies trace a function anew for the IPU, so that the host never runs that trace."""
@@ -273,21 +275,32 @@ def xla_placement(node: tf.Operation) -> tuple[Any, ...]:
     """What decides where and how XLA compiles `node`: its device, its control flow, and its scopes' attributes."""
     attributes = node.node_def.attr
     scopes = {name: attributes[name] for name in attributes if name.lower().startswith("_xla")}
+    scopes.pop(_INFERRED_SHAPES, None)
     return node.device, node._control_flow_context, scopes
 
 
 @contextlib.contextmanager
 def placed_like(node: tf.Operation) -> Iterator[None]:
-    """Gives the nodes made meanwhile the graph and the `xla_placement` of `node`."""
+    """Gives the nodes made meanwhile the graph and the `xla_placement` of `node`.
+
+    They always get a control flow context. Without one, `tf.function` would chain the stateful among them behind every
+    stateful node that was made before, including those that will read them.
+    """
     graph = node.graph
     device, control_flow, scopes = xla_placement(node)
     with graph.as_default(), graph.device(None), graph.device(device), graph._attr_scope(scopes):
         outer = graph._get_control_flow_context()
-        graph._set_control_flow_context(control_flow)
+        graph._set_control_flow_context(control_flow or control_flow_ops.XLAControlFlowContext())
         try:
             yield
         finally:
             graph._set_control_flow_context(outer)
+
+
+def note_shape_like(node: tf.Operation, y: tf.Tensor) -> None:
+    """Stamps `y` with its shape if `node` has such a stamp. XLA needs it to send a value to the host."""
+    if _INFERRED_SHAPES in node.node_def.attr:
+        y.op._set_shape_list_attr(_INFERRED_SHAPES, [y.shape])
 
 
 def copy_function(node: tf.Operation, name: str) -> Any:

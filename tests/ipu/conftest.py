@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import subprocess
 from pathlib import Path
@@ -27,10 +28,22 @@ def ipu():
     """`tensorflow.python.ipu`, configured."""
     from tensorflow.python import ipu
 
-    config = ipu.config.IPUConfig()
-    config.auto_select_ipus = 1
-    config.configure_ipu_system()
+    _configure(ipu, auto_select_ipus=1)
     return ipu
+
+
+@pytest.fixture
+def configure(ipu):
+    """Selects other IPUs for one test."""
+    yield functools.partial(_configure, ipu)
+    _configure(ipu, auto_select_ipus=1)
+
+
+def _configure(ipu, **settings):
+    config = ipu.config.IPUConfig()
+    for name, value in settings.items():
+        setattr(config, name, value)
+    config.configure_ipu_system()
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ std::int32_t custom_op_api_level = API_LEVEL;
   }
 #define MAP(name, ...) OP(name, out = {popops::map(g, __VA_ARGS__, in, p)})
 #define METADATA(name, ...)                                                                                            \
-  extern "C" void name##_metadata(std::vector<std::int64_t> &, std::vector<std::int64_t> &,                            \
+  extern "C" void name##_metadata(std::vector<std::int64_t> &allocating, std::vector<std::int64_t> &identical,         \
                                   std::map<std::int64_t, std::int64_t> &aliasing, bool &elementwise, bool &, bool &,   \
                                   std::uint32_t) {                                                                     \
     __VA_ARGS__;                                                                                                       \
@@ -47,6 +47,9 @@ MAP(LoneRelu, UnaryOp(UnaryOpType::RELU, _1))
 IN_PLACE(SumInPlace, popops::mapInPlace(g, add(_1, _2), in, p))
 IN_PLACE(ReluInPlace, popnn::nonLinearityInPlace(g, relu, in[0], p))
 OP(Relu, out = {popnn::nonLinearity(g, relu, in[0], p)})
+OP(IdenticalRelu, out = {popnn::nonLinearity(g, relu, in[0], p)})
+METADATA(IdenticalRelu, identical = {0})
+MAP(WidenedSum, Cast(add(_1, _2), FLOAT))
 OP(ReluGradient, out = {popnn::nonLinearityInputGradient(g, relu, in[0], in[1], p)})
 
 // Returns 100 dy + 10 x + y, which shows the order in which they arrive.
@@ -67,6 +70,8 @@ MAP(FalseAlias, add(_1, _2))
 METADATA(FalseAlias, aliasing[0] = 0)
 MAP(FalseElementwise, add(_1, _2))
 METADATA(FalseElementwise, elementwise = true)
+MAP(NoAllocator, add(_1, _2))
+METADATA(NoAllocator, allocating = {0})
 OP(Unmapped, out = {popops::map(g, add(_1, _2), {in[0], g.addConstant(FLOAT, {}, 1.0f)}, p)})
 MAP(ZeroBased, add(PlaceHolder(0), _1))
 MAP(ConditionFirst, Select(less(_1, _2), _1, _2))

@@ -11,36 +11,11 @@ import tensorflow as tf
 
 import tf_ipu_ops as ours
 from tests.ipu import workloads
-from tests.ipu.conftest import ON_STAND_IN, stand_in_only
+from tests.ipu.conftest import stand_in_only
+from tests.ipu.passes import X, fused, optimized, reasons
 from tests.ipu.standin import plugin
 from tf_ipu_ops import addons
 from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
-
-X = np.random.default_rng(0).uniform(0.5, 2, (4, 6)).astype(np.float32)
-
-
-def optimized(fn, *arrays, **options):
-    """Runs `fn` under the strategy, compares it with eager TensorFlow, and returns the report."""
-    args = [tf.constant(x) for x in arrays or [X]]
-    if ON_STAND_IN:
-        plugin.take_log()
-    actual = ours.IPUStrategy(**options).run(tf.function(fn, jit_compile=True), args)
-    for a, b in zip(tf.nest.flatten(actual), tf.nest.flatten(fn(*args))):
-        np.testing.assert_allclose(a, b, rtol=4e-3 if a.dtype == tf.float16 else 2e-5, atol=1e-5)
-    report = ours.reports()[-1]
-    if ON_STAND_IN:
-        calls = plugin.take_log()
-        assert {call.symbol for call in calls} == {k.node.split("/")[-1] for k in report.kernels}
-        assert not [step for call in calls for step in call.steps if "unfused" in step]
-    return report
-
-
-def fused(report):
-    return [[op for _, op in kernel.members] for kernel in report.kernels]
-
-
-def reasons(report):
-    return " ".join(refusal.reason for refusal in report.declined)
 
 
 def test_it_is_graphcores_strategy(ipu):
@@ -50,10 +25,18 @@ def test_it_is_graphcores_strategy(ipu):
         strategy.run(lambda: None)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_a_chain_of_stock_and_own_ops_is_one_codelet(dtype):
-    report = optimized(lambda x: ours.softsign(tf.exp(x) * x + 1) / 3, X.astype(dtype))
-    assert fused(report) == [["Exp", "Mul", "AddV2", "Softsign", "RealDiv"]]
+@pytest.mark.parametrize(("dtype", "op"), [(np.float32, "Softsign"), (np.float32, "Relu"), (np.float16, "Relu")])
+def test_a_chain_of_stock_and_own_ops_is_one_codelet(dtype, op):
+    report = optimized(lambda x: getattr(ours, op.lower())(tf.exp(x) * x + 1) / 3, X.astype(dtype))
+    assert fused(report) == [["Exp", "Mul", "AddV2", op, "RealDiv"]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op", "name"), [(np.float16, ours.softsign, "Softsign"), (np.float32, ours.round, "Round")]
+)
+def test_stock_ops_keep_their_vector_code_beside_an_op_that_casts_or_compares(dtype, op, name):
+    report = optimized(lambda x: op(tf.exp(x) * x + 1) / 3, X.astype(dtype))
+    assert fused(report) == [["Exp", "Mul", "AddV2"], [name]]
 
 
 def test_without_fusion_each_op_is_a_call_of_its_own():
@@ -70,7 +53,7 @@ def test_gradients_are_fused_and_their_patterns_counted():
 
     report = optimized(gradients, X, X[::-1])
     assert report.patterns == {"ReciprocalGrad": 1, "PowArg0Grad": 1, "PowArg1Grad": 1}
-    assert any("PowArg0Grad" in members and len(members) > 1 for members in fused(report))
+    assert any("ReciprocalGrad" in members and len(members) > 1 for members in fused(report))
 
 
 @pytest.mark.parametrize(
@@ -78,12 +61,14 @@ def test_gradients_are_fused_and_their_patterns_counted():
     [
         (lambda x: tf.exp(x), [], ""),
         (lambda x: tf.nn.relu(tf.sigmoid(x)) * 2, [], "popnn"),
-        (lambda x: ours.relu(tf.exp(x)) * 2, [["Relu"]], "popnn"),
+        (lambda x: ours.tanh(tf.exp(x)) * 2, [["Tanh"]], "popnn"),
+        (lambda x: tf.nn.gelu(x), [], "GELU"),
+        (lambda x: tf.where(x > 1, x * x, x) + 1, [], "not vectorized"),
         (lambda x: tf.exp(x) * x[0], [], "broadcast"),
         (lambda x: tf.exp(x[0]) * x[1], [], "small tensors"),
         (lambda x: x - 0.1 * x[::-1], [], "scaledAdd"),
         (lambda x: tf.cast(x * x, tf.float16), [], "cast"),
-        (lambda x: tf.maximum(x * x, 1), [], "comparisons"),
+        (lambda x: tf.maximum(x * x, 1), [], "own vertex"),
         (lambda x: tf.cast(x, tf.int32) * 2 + 1, [], ""),
         (lambda x: tf.cast(ours.relu(tf.cast(x, tf.int64)), tf.int32), [], "no int64"),
         (lambda x: x[0, 0] + tf.exp(tf.ones(X.shape) * 2), [], ""),
@@ -156,7 +141,7 @@ def test_nodes_of_different_shards_stay_apart():
         (lambda x, h: ours.relu(tf.transpose(x)), [], "a view"),
         (lambda x, h: (ours.relu(h), h), [], "a result"),
         (lambda x, h: (ours.relu(h), tf.reshape(h, [-1])), [], "a result"),
-        (lambda x, h: ours.relu(h) + h, [], "afterwards"),
+        (lambda x, h: ours.tanh(h) + h, [], "afterwards"),
         (lambda x, h: (ours.relu(h), ours.tanh(h)), ["ReluInplace"], "overwrites"),
     ],
 )
@@ -313,7 +298,7 @@ def test_keras_runs_the_poplar_library(graphcore_strategy, with_pass):
     workloads.keras_run(ours.IPUStrategy() if with_pass else graphcore_strategy)
     symbols = {call.symbol for call in plugin.take_log()}
     assert {"IpuOpsReluGrad", "IpuOpsTanhGrad", "IpuOpsMap"} <= symbols
-    assert ("IpuOpsReluInplace" in symbols) == with_pass
+    assert ("IpuOpsTanhInplace" in symbols) == with_pass
 
 
 def test_the_add_ons_layers_take_the_ops_as_activations():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import subprocess
 from pathlib import Path
@@ -49,7 +50,9 @@ def test_api_level(library, level):
         ("WritesInput", [X, X], X, "writes to an input that was not declared aliased"),
         ("ReturnsInput", [X], X, "returns an input that was not declared aliased"),
         ("FalseAlias", [X, X], X, "declared aliased, but is not the output"),
-        ("FalseElementwise", [X, MATRIX], MATRIX, "claims to be elementwise"),
+        ("FalseElementwise", [X, MATRIX, X], MATRIX, "claims to be elementwise"),
+        ("FalseElementwise", [MATRIX, X], MATRIX, r"mismatched Poplar \{2,3\} and XLA \{3\}"),
+        ("NoAllocator", [X, X], X, "no allocator"),
         ("SumInPlace", [X, MATRIX], X, "must have the result's type and shape"),
         ("Unmapped", [X], X, "no tile mapping"),
         ("ZeroBased", [X], X, "Invalid placeholder _0"),
@@ -114,9 +117,30 @@ def test_a_real_broadcast_prevents_the_codelet(library):
     assert [call.steps for call in plugin.take_log()] == [["map codelet"], ["map codelet"], ["map unfused"]]
 
 
-def _relu(ipu, library, x, shape=None):
+def test_a_comparison_or_a_cast_makes_a_codelet_scalar(library):
+    plugin.take_log()
+    plugin.call(library(), "Smaller", [X, X], X)
+    plugin.call(library(), "WidenedSum", [HALF, HALF], X)
+    assert [call.steps for call in plugin.take_log()] == [["map scalar codelet"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("symbol", "is_summed", "message"),
+    [("Relu", True, "drift apart"), ("IdenticalRelu", False, "operands differ"), ("IdenticalRelu", True, None)],
+)
+def test_what_an_op_declares_about_replicas(ipu, library, run, configure, symbol, is_summed, message):
+    configure(auto_select_ipus=2)
+    infeed, weights = ipu.ipu_infeed_queue.Infeed(tf.TensorSpec(X.shape)), tf.Variable(X)
+    infeed.fill([X])
+    total = ipu.cross_replica_ops.cross_replica_sum if is_summed else tf.identity
+    with pytest.raises(RuntimeError, match=message) if message else contextlib.nullcontext():
+        run(lambda: weights.assign_add(_relu(ipu, library, total(next(infeed)), symbol=symbol)))
+    np.testing.assert_array_equal(weights, X if message else [-1, 4, 6])
+
+
+def _relu(ipu, library, x, shape=None, symbol="Relu"):
     outs = {"output_types": [x.dtype], "output_shapes": [shape or x.shape]}
-    return ipu.custom_ops.precompiled_user_op([x], str(library()), outs=outs, op_name="Relu")[0]
+    return ipu.custom_ops.precompiled_user_op([x], str(library()), outs=outs, op_name=symbol)[0]
 
 
 def test_a_gradient_builder_gets_inputs_before_outputs(ipu, library, run):

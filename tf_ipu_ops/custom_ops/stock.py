@@ -123,8 +123,12 @@ def _compute(node: Expr, args: list[tf.Tensor]) -> tf.Tensor:
 
 
 def _extremum(node: Expr, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    """XLA's maximum and minimum pass on a NaN in the first operand only."""
-    kernel = _FLOAT[node.op]
+    """XLA's maximum and minimum pass on a NaN in the first operand only, and an IPU's in neither."""
+
+    def kernel(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        extreme = _FLOAT[node.op](x, y)
+        return tf.where(tf.equal(x, x), extreme, x) if compat.graphcore() else extreme
+
     if node.args[1].op == "const":
         return kernel(a, b)
     if node.args[0].op == "const":

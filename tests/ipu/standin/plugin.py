@@ -33,6 +33,11 @@ def call(library, symbol, inputs, like, attributes="", storage=(), gradient_size
     return output
 
 
+def is_replica_identical(library: bytes, symbol: bytes, input_count: int) -> bool:
+    """Whether the op's metadata declares an output identical across replicas."""
+    return bool(sdk.plugin().plugin_count_replica_identical(library, symbol, input_count))
+
+
 def take_log() -> list[Run]:
     """The custom ops that have run since the last call."""
     plugin = sdk.plugin()

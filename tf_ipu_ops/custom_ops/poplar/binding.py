@@ -11,11 +11,14 @@ from typing import Any, Iterator, NamedTuple, Sequence
 import tensorflow as tf
 
 from tf_ipu_ops import compat
-from tf_ipu_ops.custom_ops.poplar import build
+from tf_ipu_ops.custom_ops.poplar import build, replicas
 from tf_ipu_ops.custom_ops.poplar.lowering import Unsupported, lower
 from tf_ipu_ops.ir import serialize
 from tf_ipu_ops.ir.formula import Formula, placeholder
 from tf_ipu_ops.ops import TABLE
+
+# popnn's Relu turns NaN into 0. Its Swish and GELUs give NaN at -inf, and its hard sigmoid has another slope.
+_POPNN_OPS = ("ReluGrad", "Sigmoid", "SigmoidGrad", "Tanh", "TanhGrad")
 
 _deferred = contextvars.ContextVar("deferred", default=False)
 _constancy: weakref.WeakKeyDictionary[tf.Operation, bool] = weakref.WeakKeyDictionary()
@@ -41,6 +44,8 @@ def evaluate(name: str, formula: Formula, operands: Sequence[tf.Tensor]) -> tf.T
         return None
     if all(map(is_constant, operands)):
         return None  # XLA folds stock ops, and may need the value for a shape.
+    if replicas.ipu_count() != 1 and not any(map(replicas.differs, operands)):
+        return None
     try:
         call = plan(name, formula, [x.shape for x in operands])
     except Unsupported:
@@ -66,15 +71,14 @@ def plan(name: str, formula: Formula, shapes: Sequence[tf.TensorShape], overwrit
     if shape.num_elements() == 0:
         raise Unsupported("it has no elements")
     (y,) = formula.outputs
-    full = [i for i, other in enumerate(shapes) if other == shape]
+    is_elementwise = all(other == shape for other in shapes)
     positions = range(len(shapes))
     suffix = "" if overwritten is None else "Inplace"
-    if calls_popnn(name, formula) and len(full) == len(shapes):
+    if calls_popnn(name, formula) and is_elementwise:
         return Call(f"IpuOps{name}{suffix}", "", tuple(positions), y.dtype, shape)
-    # `is_elementwise` and in-place work are promises about input 0, so one that can keep them goes first.
-    first = next(iter(full), 0) if overwritten is None else overwritten
+    first = overwritten or 0  # An in-place symbol overwrites input 0.
     order = (first, *(i for i in positions if i != first))
-    symbol = f"IpuOpsMap{suffix}" if full else "IpuOpsBroadcastingMap"
+    symbol = f"IpuOps{'' if is_elementwise else 'Broadcasting'}Map{suffix}"
     return Call(symbol, _attributes(formula, order), order, y.dtype, shape)
 
 
@@ -111,9 +115,9 @@ def is_constant(tensor: tf.Tensor) -> bool:
 
 
 def calls_popnn(name: str, formula: Formula) -> bool:
-    """Whether popnn has vertices for the op `name`. Its Relu drops NaN, so it serves no other op with that formula."""
+    """Whether popnn has vertices for the op `name`, with its values."""
     (y,) = formula.outputs
-    if name not in ("Relu", "ReluGrad", "Tanh", "TanhGrad") or y.dtype not in ("float16", "float32"):
+    if name not in _POPNN_OPS or y.dtype not in ("float16", "float32"):
         return False
     plain = TABLE[name].formula(y.dtype)  # Without parameters.
     return y is plain.outputs[0] and formula.input_dtypes == plain.input_dtypes

@@ -28,7 +28,7 @@ def _sign(x: Expr) -> Expr:
 
 def _erfc(x: Expr) -> Expr:
     a = abs(x)
-    tail = apply("exp", -(x * x)) * (_polynomial(_ERFC_NUMERATOR, a) / _polynomial(_ERFC_DENOMINATOR, a))
+    tail = apply("exp", -(a * a)) * (_polynomial(_ERFC_NUMERATOR, a) / _polynomial(_ERFC_DENOMINATOR, a))
     return select(a > _ERFC_UNDERFLOW, 0, tail) * _sign(x) + (1 - _sign(x))
 
 
@@ -79,7 +79,11 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "acosh": _acosh,
     "atanh": lambda x: (apply("log1p", x) - apply("log1p", -x)) * 0.5,
     "rint": _rint,
-    "maximum": functools.partial(_extreme, beats=Expr.__gt__),
-    "minimum": functools.partial(_extreme, beats=Expr.__lt__),
     "pow": _pow,
 }
+
+COMPARING_EXTREMES: dict[str, Callable[..., Expr]] = {
+    "maximum": functools.partial(_extreme, beats=Expr.__gt__),
+    "minimum": functools.partial(_extreme, beats=Expr.__lt__),
+}
+"""For a codelet that works on one element at a time anyway."""

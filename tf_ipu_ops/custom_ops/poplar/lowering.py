@@ -6,7 +6,8 @@ import functools
 
 import numpy as np
 
-from tf_ipu_ops.custom_ops.poplar.expansions import EXPANSIONS
+from tf_ipu_ops.custom_ops.poplar.expansions import COMPARING_EXTREMES, EXPANSIONS
+from tf_ipu_ops.custom_ops.poplar.vector_forms import with_plain_extremes, without_selects
 from tf_ipu_ops.ir.formula import Expr, Formula, const, rewrite, walk
 from tf_ipu_ops.ir.primitives import PRIMITIVES
 from tf_ipu_ops.ir.simplify import simplify
@@ -33,11 +34,37 @@ def lower(formula: Formula) -> Formula:
     for dtype in (*formula.input_dtypes, *(node.dtype for node in walk(outputs))):
         if dtype not in DTYPES:
             raise Unsupported(f"the IPU has no {dtype}")
-    (y,) = rewrite(rewrite(outputs, _expand), _narrow)
-    steps = _split(y)
+    expanded = rewrite(outputs, _expand)
+    steps = _split(rewrite(rewrite(expanded, _compare_extremes), _narrow)[0])
+    (y,) = rewrite([without_selects(*expanded)], _narrow)
+    if all(map(_takes_vectors, walk([y]))):
+        vector_steps = _split(with_plain_extremes(y), alone=("fmod", "cast"))
+        if sum(step.op != "cast" for step in vector_steps) <= len(steps):
+            steps = vector_steps
     if len(steps) > MAX_STEPS:
         raise Unsupported(f"it needs {len(steps)} codelets, and the limit is {MAX_STEPS}")
     return Formula(formula.input_dtypes, steps)
+
+
+def is_vectorized(steps: Formula) -> bool:
+    """Whether PopLibs has vector code for all that `lower` gave. It has for a cast that is a step of its own."""
+    return all(
+        _takes_vectors(node) and (node.op != "cast" or _stands_alone(node, set(steps.outputs)))
+        for node in walk(steps.outputs)
+    )
+
+
+def _takes_vectors(node: Expr) -> bool:
+    return node.dtype in ("float16", "float32") and node.op not in ("erf", "fmod")
+
+
+def _stands_alone(node: Expr, steps: set[Expr]) -> bool:
+    return all(each in steps or not each.args for each in (node, *node.args))
+
+
+def _compare_extremes(node: Expr) -> Expr:
+    is_extreme = node.op in COMPARING_EXTREMES and node.dtype == "float32"
+    return COMPARING_EXTREMES[node.op](*node.args) if is_extreme else node
 
 
 def _expand(node: Expr) -> Expr:
@@ -82,7 +109,7 @@ def _as_half(node: Expr) -> Expr | None:
         return node.args[0] if node.args[0].dtype == "float16" else None
     if node.op == "const":
         return const(node.value, "float16") if _to_half(node.value) == node.value else None
-    if node.op not in ("neg", "abs", "select"):
+    if node.op not in ("neg", "abs", "select", "maximum", "minimum"):
         return None
     args = [half for half in (arg if arg.dtype == "bool" else _as_half(arg) for arg in node.args) if half is not None]
     return Expr(node.op, tuple(args), "float16") if len(args) == len(node.args) else None
@@ -93,11 +120,13 @@ def _to_half(value: float) -> float:
         return float(np.float16(value))
 
 
-def _split(y: Expr) -> tuple[Expr, ...]:
-    """The nodes to compute as tensors, in order, so that the tree under each is within the limits."""
+def _split(y: Expr, alone: tuple[str, ...] = ("fmod",)) -> tuple[Expr, ...]:
+    """The nodes to compute as tensors, in order, so that the tree under each is within the limits.
+
+    The ops in `alone` get steps of their own. A codelet with a remainder does not compile for vectors.
+    """
     nodes = walk([y])
-    # A remainder stands alone: generated code for it does not take vectors.
-    steps = {step for node in nodes if node.op == "fmod" for step in (node, *node.args) if step.args}
+    steps = {step for node in nodes if node.op in alone for step in (node, *node.args) if step.args}
     while True:
         size: dict[Expr, int] = {}
         depth: dict[Expr, int] = {}

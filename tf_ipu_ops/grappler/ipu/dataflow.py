@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple, Sequence
+from typing import Callable, Container, NamedTuple, Sequence
 
 import tensorflow as tf
 
@@ -11,11 +11,11 @@ from tf_ipu_ops import compat
 from tf_ipu_ops.custom_ops.mark_attributes import FORMULA_ATTRIBUTE, NAME_ATTRIBUTE
 from tf_ipu_ops.custom_ops.poplar import binding as poplar
 from tf_ipu_ops.custom_ops.poplar.lowering import Unsupported
+from tf_ipu_ops.custom_ops.poplar.replicas import SHAPE_READERS
 from tf_ipu_ops.grappler.record import Refusal
 from tf_ipu_ops.ir import serialize
 from tf_ipu_ops.ir.formula import Formula
 
-_SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _loads = functools.lru_cache(maxsize=1024)(serialize.loads)
 
 
@@ -27,7 +27,16 @@ class Mark(NamedTuple):
 class Dataflow:
     """`nodes` are those that `results` or an effect needs, in the order in which they were made."""
 
-    def __init__(self, nodes: Sequence[tf.Operation], results: Sequence[tf.Tensor | tf.Operation]) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[tf.Operation],
+        results: Sequence[tf.Tensor | tf.Operation],
+        why_stock: Callable[[tf.Operation], str | None],
+        unread_inputs: Callable[[tf.Operation], Container[int]],
+    ) -> None:
+        self._unread_inputs = unread_inputs
+        self.why_stock = why_stock
+        """Why a node must not become part of a Poplar call, if it must not."""
         self.marks: dict[tf.Operation, Mark] = {}
         """Those that will become Poplar calls. The others stand for their stock form."""
         self.declined: list[Refusal] = []
@@ -51,11 +60,15 @@ class Dataflow:
             self._ancestors[node] = self._bits[node]
             for x in self.operands(node):
                 self._ancestors[node] |= self._ancestors.get(x.op, 0)
-                if node.type not in _SHAPE_READERS or not x.shape.is_fully_defined():
+                if node.type not in SHAPE_READERS or not x.shape.is_fully_defined():
                     self._readers.setdefault(x.ref(), set()).add(node)
 
     def operands(self, node: tf.Operation) -> list[tf.Tensor]:
-        return [_source(x) for x in list(node.inputs)[node in self.marks :]]
+        unread = (0,) if node in self.marks else self._unread_inputs(node)
+        return [_source(x) for i, x in enumerate(node.inputs) if i not in unread]
+
+    def is_needed(self, tensor: tf.Tensor) -> bool:
+        return bool(self.readers(tensor)) or tensor.ref() in self.results
 
     def op_name(self, node: tf.Operation) -> str:
         return self.marks[node].name if node in self.marks else str(node.type)
@@ -72,9 +85,12 @@ class Dataflow:
         if FORMULA_ATTRIBUTE not in attributes or not runs_on_ipu(node) or poplar.is_constant(node.outputs[0]):
             return
         mark = Mark(attributes[NAME_ATTRIBUTE].s.decode(), _loads(attributes[FORMULA_ATTRIBUTE].s))
+        reason = self.why_stock(node)
         try:
             poplar.plan(*mark, [x.shape for x in list(node.inputs)[1:]])
-        except Unsupported as reason:
+        except Unsupported as error:
+            reason = str(error)
+        if reason:
             self.declined.append(Refusal(node.name, f"{mark.name} stays in stock ops: {reason}"))
         else:
             self.marks[node] = mark

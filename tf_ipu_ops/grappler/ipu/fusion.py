@@ -7,13 +7,14 @@ and no path can leave the group and re-enter it. In `e = exp(x); y = e * sum(e)`
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Iterator
+import math
+from typing import Any, Iterator, NamedTuple
 
 import tensorflow as tf
 
 from tf_ipu_ops import compat
 from tf_ipu_ops.custom_ops.poplar import binding as poplar
-from tf_ipu_ops.custom_ops.poplar.lowering import Unsupported, lower
+from tf_ipu_ops.custom_ops.poplar.lowering import Unsupported, is_vectorized, lower
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.ipu.dataflow import Dataflow, runs_on_ipu
 from tf_ipu_ops.grappler.record import Refusal
@@ -21,7 +22,7 @@ from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
 from tf_ipu_ops.ir.formula import Expr, Formula, const, placeholder
 
 _POPNN = "Graphcore's compiler calls popnn's assembly for it"
-_GUARDED = "its formula needs comparisons, which would keep the codelet from being vectorized"
+_GUARDED = "its own vertex is faster than a formula with the same special values"
 _LEFT_ALONE = {
     **dict.fromkeys(("Maximum", "Minimum", "ClipByValue", "Relu6", "Sign", "Rint", "Round"), _GUARDED),
     **dict.fromkeys(("Mod", "FloorMod", "TruncateMod"), "a codelet with a remainder does not compile for vectors"),
@@ -52,6 +53,9 @@ def find_groups(flow: Dataflow, fuse: bool, declined: list[Refusal]) -> list[Gro
     for node in reversed(flow.nodes):
         if node not in flow.marks and not (fuse and _is_candidate(node)):
             continue
+        if reason := flow.why_stock(node):
+            declined.append(Refusal(node.name, reason))
+            continue
         obstacle = _obstacle(flow, node) if fuse else None
         if obstacle:
             declined.append(Refusal(node.name, obstacle))
@@ -78,6 +82,8 @@ def _obstacle(flow: Dataflow, node: tf.Operation) -> str | None:
     shape, shapes = node.outputs[0].shape, [x.shape for x in flow.operands(node)]
     if node.type in _LEFT_ALONE:
         return _LEFT_ALONE[node.type]
+    if _follows_erf(node):
+        return "Graphcore's compiler may make one GELU vertex of it and the erf"
     if node in flow.marks and poplar.calls_popnn(*flow.marks[node]):
         return "it calls popnn's assembly"
     if not all(other.is_fully_defined() for other in (shape, *shapes)):
@@ -86,7 +92,16 @@ def _obstacle(flow: Dataflow, node: tf.Operation) -> str | None:
         return "Graphcore's compiler fuses work on small tensors itself"
     if shape not in shapes or any(other != shape and other.num_elements() != 1 for other in shapes):
         return "PopLibs makes no codelet for a broadcast"
+    if node not in flow.marks and _cost(_compose(flow, [node])[0]) != (1, True):
+        return "a codelet with its comparisons, casts or erf is not vectorized"
     return None
+
+
+def _follows_erf(node: tf.Operation, reach: int = 3) -> bool:
+    """Whether it may be the sum or a product in x (1 + erf) / 2."""
+    if node.type not in ("AddV2", "Mul") or not reach:
+        return False
+    return any(x.op.type == "Erf" or _follows_erf(x.op, reach - 1) for x in node.inputs)
 
 
 def _group_of_readers(flow: Dataflow, node: tf.Operation, groups: dict[tf.Operation, Group]) -> Group | None:
@@ -99,19 +114,28 @@ def _group_of_readers(flow: Dataflow, node: tf.Operation, groups: dict[tf.Operat
 
 
 def _absorb(flow: Dataflow, group: Group, node: tf.Operation) -> bool:
-    """Adds `node` to `group`, if that is still one codelet."""
+    """Adds `node` to `group`, if that saves a step and takes vector code from neither."""
     formula, operands = _compose(flow, [*group.members, node])
-    if node.outputs[0].shape != group.root.outputs[0].shape or not _is_one_codelet(formula):
+    if node.outputs[0].shape != group.root.outputs[0].shape or len(operands) > _MAX_OPERANDS:
+        return False
+    merged, parts = _cost(formula), [_cost(group.formula), _cost(_compose(flow, [node])[0])]
+    if merged.steps >= sum(part.steps for part in parts) or merged.vectorized < max(part.vectorized for part in parts):
         return False
     group.members, group.formula, group.operands = [*group.members, node], formula, operands
     return True
 
 
-def _is_one_codelet(formula: Formula) -> bool:
+class _Cost(NamedTuple):
+    steps: float
+    vectorized: bool
+
+
+def _cost(formula: Formula) -> _Cost:
     try:
-        return len(formula.input_dtypes) <= _MAX_OPERANDS and len(lower(formula).outputs) == 1
+        steps = lower(formula)
     except Unsupported:
-        return False
+        return _Cost(math.inf, False)
+    return _Cost(len(steps.outputs), is_vectorized(steps))
 
 
 def _compose(flow: Dataflow, members: list[tf.Operation]) -> tuple[Formula, list[tf.Tensor]]:
@@ -159,5 +183,5 @@ def _is_scaled_sum(group: Group) -> bool:
         is_product = node.op == "mul" and not any(arg.args for arg in node.args)
         return is_tensor(node) or (is_product and sum(map(is_tensor, node.args)) == 1)
 
-    (y,) = lower(group.formula).outputs
+    y = lower(group.formula).outputs[-1]
     return y.op in ("add", "sub") and all(map(is_term, y.args))

@@ -57,7 +57,7 @@ def choose(flow: Dataflow, groups: Sequence[Group], options: Options, declined: 
 def _candidates(flow: Dataflow, group: Group, options: Options) -> list[Choice]:
     variant, priority, allowed = FUSED_VARIANT, DEFAULT_PRIORITY, list(range(len(group.operands)))
     if len(group.members) == 1 and (op := ops.TABLE.get(flow.op_name(group.root))):
-        if op.inplace is None or op.name in ("ReluGrad", "TanhGrad"):  # popnn has no gradients in place.
+        if op.inplace is None or op.name in ("ReluGrad", "SigmoidGrad", "TanhGrad"):  # popnn has no gradients in place.
             return []
         variant, priority = op.inplace.variant, op.inplace.priority
         source = flow.operands(group.root)[op.inplace.operand]

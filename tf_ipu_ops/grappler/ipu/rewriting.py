@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
 
 from tf_ipu_ops import compat
 from tf_ipu_ops.custom_ops.poplar import binding as poplar
-from tf_ipu_ops.custom_ops.poplar import build
+from tf_ipu_ops.custom_ops.poplar import build, replicas
 from tf_ipu_ops.grappler import hook
 from tf_ipu_ops.grappler.ipu import fusion, inplace
-from tf_ipu_ops.grappler.ipu.dataflow import Dataflow, runs_on_ipu
+from tf_ipu_ops.grappler.ipu.callees import Callees, functions_in, needed_results
+from tf_ipu_ops.grappler.ipu.dataflow import Dataflow
 from tf_ipu_ops.grappler.options import MANDATORY_PATTERNS, Options
 from tf_ipu_ops.grappler.record import InplaceChoice, KernelReport, Record
 
-# The ops whose functions run on the IPU. The second row is Graphcore's: pipelines and outlined functions.
-_CALLERS = (
-    *("While", "StatelessWhile", "If", "StatelessIf", "Case", "StatelessCase", "PartitionedCall"),
-    *("StatefulPartitionedCall", "Pipeline", "PipelineStage", "PipelineStageBackward", "ResourceUpdate", "Function"),
-)
+_IDENTICAL = "it may be the same on all replicas, which Graphcore's compiler can only keep so through its own ops"
+_UPDATE = "Graphcore's compiler shards and offloads the update after gradient accumulation only through its own ops"
+_BETWEEN_STAGES = "Graphcore's compiler moves the work between pipeline stages, and merges it with the accumulation"
 
 
 def trace_with_pass(
@@ -40,8 +40,9 @@ def trace_with_pass(
     report = Record(getattr(graph, "name", ""), original_graph_def=graph.as_graph_def())
     with hook.warning_on_failure():
         flat = tf.nest.flatten(results, expand_composites=True)
-        flat = _rewrite(graph.get_operations()[start:], flat, options, report)
-        results = tf.nest.pack_sequence_as(results, flat, expand_composites=True)
+        rewriter = _Rewriter(options, report, may_have_replicas=(replicas.ipu_count() or 1) > 1)
+        new = rewriter.rewrite(graph.get_operations()[start:], flat)
+        results = tf.nest.pack_sequence_as(results, _replaced(flat, new), expand_composites=True)
     report.graph_def, report.seconds = graph.as_graph_def(), time.perf_counter() - began
     publish(report)
     return results
@@ -59,36 +60,68 @@ def rehearse(fn: Callable[..., Any], args: Sequence[Any], options: Options) -> R
     return reports[-1]
 
 
-def _rewrite(nodes: Sequence[tf.Operation], results: Sequence[Any], options: Options, report: Record) -> list[Any]:
-    """Edits `nodes`, and returns what replaces `results`."""
-    flow = Dataflow(nodes, [x for x in results if isinstance(x, (tf.Tensor, tf.Operation))])
-    report.declined += flow.declined
-    for node in flow.nodes:
-        if node.type in _CALLERS and runs_on_ipu(node):
-            _rewrite_callees(node, options, report)
-    groups = fusion.find_groups(flow, options.fuse, report.declined)
-    choices = inplace.choose(flow, groups, options, report.declined) if options.inplace else {}
-    new: dict[Any, tf.Tensor] = {}
-    for i, group in enumerate(groups):
-        operands = [new.get(x.ref(), x) for x in group.operands]
-        new[group.root.outputs[0].ref()] = _emit(flow, group, operands, choices.get(i), report)
-    for node in nodes:
-        for index, x in enumerate(node.inputs):
-            if x.ref() in new:
-                compat.replace_input(node, index, new[x.ref()])
-    return [new.get(x.ref(), x) if isinstance(x, tf.Tensor) else x for x in results]
+@dataclasses.dataclass
+class _Rewriter:
+    options: Options
+    report: Record
+    may_have_replicas: bool
+    callees: Callees = dataclasses.field(default_factory=Callees)
 
+    def rewrite(
+        self,
+        nodes: Sequence[tf.Operation],
+        results: Sequence[Any],
+        differing_arguments: Iterable[str] = (),
+        callers: tuple[str, ...] = (),
+    ) -> dict[Any, tf.Tensor]:
+        """Edits `nodes`, and returns the replacements of tensors. `callers` are the ops around, outermost first."""
+        differing: set[str] = set()
+        if self.may_have_replicas:
+            differing = replicas.differing(nodes, differing_arguments, self.callees.differing_outputs)
 
-def _rewrite_callees(node: tf.Operation, options: Options, report: Record) -> None:
-    """Points `node` at rewritten copies of its functions. The originals may be shared, or differentiated later."""
-    for key, attribute in node.node_def.attr.items():
-        for function in [attribute.func] if attribute.HasField("func") else attribute.list.func:
-            copy, kernels = compat.copy_function(node, function.name), len(report.kernels)
-            results = _rewrite(copy.get_operations(), [*copy.outputs, *copy.control_outputs], options, report)
-            if len(report.kernels) > kernels:
-                copy.outputs = results[: len(copy.outputs)]
-                function.name = compat.define_function(node, copy)
+        def why_stock(node: tf.Operation) -> str | None:
+            if "ResourceUpdate" in callers:
+                return _UPDATE
+            if callers[-1:] == ("Pipeline",):
+                return _BETWEEN_STAGES
+            return _IDENTICAL if self.may_have_replicas and node.outputs[0].name not in differing else None
+
+        options, report = self.options, self.report
+        results = [x for x in results if isinstance(x, (tf.Tensor, tf.Operation))]
+        flow = Dataflow(nodes, results, why_stock, self.callees.unread_inputs)
+        report.declined += flow.declined
+        for node in filter(self.callees.of, flow.nodes):
+            self._rewrite_callees(flow, node, differing, (*callers, node.type))
+        groups = fusion.find_groups(flow, options.fuse, report.declined)
+        choices = inplace.choose(flow, groups, options, report.declined) if options.inplace else {}
+        new: dict[Any, tf.Tensor] = {}
+        for i, group in enumerate(groups):
+            operands = [new.get(x.ref(), x) for x in group.operands]
+            new[group.root.outputs[0].ref()] = _emit(flow, group, operands, choices.get(i), report)
+        for node in nodes:
+            for index, x in enumerate(node.inputs):
+                if x.ref() in new:
+                    compat.replace_input(node, index, new[x.ref()])
+        return new
+
+    def _rewrite_callees(
+        self, flow: Dataflow, node: tf.Operation, differing: set[str], callers: tuple[str, ...]
+    ) -> None:
+        """Points `node` at rewritten copies of its functions."""
+        inputs = frozenset(i for i, x in enumerate(node.inputs) if x.name in differing)
+        arguments = self.callees.differing_arguments(node, inputs)
+        for (key, index), copy in self.callees.of(node).items():
+            kernels, given = len(self.report.kernels), [copy.inputs[i].name for i in arguments]
+            new = self.rewrite(copy.get_operations(), needed_results(flow, node, copy), given, callers)
+            if len(self.report.kernels) > kernels:
+                copy.outputs = _replaced(copy.outputs, new)
+                attribute = node.node_def.attr[key]
+                functions_in(attribute)[index].name = compat.define_function(node, copy)
                 compat.set_attribute(node, key, attribute)
+
+
+def _replaced(values: Sequence[Any], new: dict[Any, tf.Tensor]) -> list[Any]:
+    return [new.get(x.ref(), x) if isinstance(x, tf.Tensor) else x for x in values]
 
 
 def _emit(
@@ -104,6 +137,7 @@ def _emit(
     controls = [before for node in group.members for before in node.control_inputs]
     with compat.placed_like(group.root), tf.name_scope(f"{group.root.name}/"), tf.control_dependencies(controls):
         y = poplar.emit(call, operands, call.symbol)
+    compat.note_shape_like(group.root, y)
 
     saved = sum(_bytes(node.outputs[0]) for node in group.members[1:])
     report.kernels.append(KernelReport(y.op.name, tuple(members), (call.attributes or call.symbol,), 1, saved))

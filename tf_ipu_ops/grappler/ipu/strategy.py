@@ -9,6 +9,7 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from tf_ipu_ops import compat
+from tf_ipu_ops.custom_ops.poplar import replicas
 from tf_ipu_ops.grappler import control
 from tf_ipu_ops.grappler.ipu.rewriting import trace_with_pass
 from tf_ipu_ops.grappler.options import Options
@@ -55,10 +56,8 @@ class GraphcoreStrategy(ipu.ipu_strategy.IPUStrategyV1):  # type: ignore[name-de
 
 
 def _configure_one_ipu_if_none_is() -> None:
-    with tf.init_scope():
-        try:
-            ipu.config.get_ipu_config()
-        except RuntimeError:
+    if replicas.ipu_count() is None:
+        with tf.init_scope():
             config = ipu.config.IPUConfig()
             config.auto_select_ipus = 1
             config.configure_ipu_system()

@@ -92,19 +92,34 @@ struct UserOp {
   Tensors inputs, outputs;
   program::Program program;
   std::map<std::int64_t, std::int64_t> aliasing;
+  std::vector<std::int64_t> allocating, replicaIdentical;
   bool isElementwise = false, isStateless = false, isHashable = false;
 
-  void build(const char *path, Text attributes, int gradientSize, int gradientIndex) {
+  // Reads the metadata, and returns the builder.
+  void *load(const char *path, std::size_t inputCount) {
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library) throw std::runtime_error(dlerror());
     const auto *level = static_cast<std::int32_t *>(dlsym(library, "custom_op_api_level"));
     require(level && *level == 5, "The API level is " + std::to_string(level ? *level : 0) + ", expected 5");
     void *builder = dlsym(library, symbol.c_str());
     require(builder, "Undefined symbol " + symbol);
-    if (const auto metadata = reinterpret_cast<Metadata>(dlsym(library, (symbol + "_metadata").c_str()))) {
-      std::vector<std::int64_t> allocating, replicaIdentical;
-      metadata(allocating, replicaIdentical, aliasing, isElementwise, isStateless, isHashable, inputs.size());
-    }
+    if (const auto metadata = reinterpret_cast<Metadata>(dlsym(library, (symbol + "_metadata").c_str())))
+      metadata(allocating, replicaIdentical, aliasing, isElementwise, isStateless, isHashable, inputCount);
+    require(allocating.empty() || dlsym(library, (symbol + "_allocator").c_str()),
+            "The op has allocating indices, but no allocator");
+    return builder;
+  }
+
+  // Graphcore's compiler takes an elementwise op of two operands for a binary one. An operand that has no layout yet,
+  // such as an argument, a variable or a scalar constant, becomes a clone of the other. Any operand here may be such.
+  void checkForwardAllocation() {
+    if (!isElementwise || inputs.size() != 2) return;
+    const Shape declared = inputs[1].shape(), cloned = inputs[0].shape();
+    require(cloned == declared,
+            "An operand has mismatched Poplar " + toString(cloned) + " and XLA " + toString(declared) + " shapes");
+  }
+
+  void build(void *builder, Text attributes, int gradientSize, int gradientIndex) {
     Graph graph;
     if (!gradientSize) {
       program = Forward(builder)(graph, inputs, outputs, attributes, symbol);
@@ -161,7 +176,9 @@ void *plugin_compile(const char *library, const char *symbol, const char *attrib
     auto op = std::make_unique<UserOp>();
     op->symbol = symbol;
     op->inputs = declare(inputs);
-    op->build(library, attributes, gradient_size, gradient_index);
+    void *builder = op->load(library, op->inputs.size());
+    op->checkForwardAllocation();
+    op->build(builder, attributes, gradient_size, gradient_index);
     op->checkOutputs(declare(outputs));
     op->checkAliasing();
     op->checkTiles();
@@ -175,6 +192,13 @@ void *plugin_compile(const char *library, const char *symbol, const char *attrib
 const char *plugin_error() { return reply.c_str(); }
 
 bool plugin_is_stateless(void *op) { return static_cast<UserOp *>(op)->isStateless; }
+
+int plugin_count_replica_identical(const char *library, const char *symbol, int input_count) {
+  UserOp op;
+  op.symbol = symbol;
+  op.load(library, input_count);
+  return op.replicaIdentical.size();
+}
 
 void plugin_run(void *handle, const void *const *inputs, void *const *outputs) {
   const std::lock_guard lock(mutex);

@@ -10,6 +10,7 @@ void *plugin_compile(const char *library, const char *symbol, const char *attrib
                      const char *outputs, int gradient_size, int gradient_index);
 const char *plugin_error();
 bool plugin_is_stateless(void *op);
+int plugin_count_replica_identical(const char *library, const char *symbol, int input_count);
 void plugin_run(void *op, const void *const *inputs, void *const *outputs);
 
 // A line for each op run since the last call: "symbol|metadata flags|step,step".

@@ -12,13 +12,23 @@ namespace {
 std::string checkedName(NonLinearityType kind, const Tensor &t) {
   if (t.elementType() != FLOAT && t.elementType() != HALF)
     throw poputil::poplibs_error("popnn has no vertex for " + t.elementType().toString());
-  return kind == NonLinearityType::RELU ? "popnn relu" : "popnn tanh";
+  return kind == NonLinearityType::RELU ? "popnn relu" : kind == NonLinearityType::TANH ? "popnn tanh" : "popnn sigmoid";
+}
+
+double activation(NonLinearityType kind, double x) {
+  if (kind == NonLinearityType::RELU) return x > 0 ? x : 0;
+  return kind == NonLinearityType::TANH ? std::tanh(x) : 1 / (1 + std::exp(-x));
+}
+
+double slope(NonLinearityType kind, Type type, double y) {
+  if (kind == NonLinearityType::RELU) return y > 0;
+  return roundTo(type, (kind == NonLinearityType::TANH ? 1 : y) - roundTo(type, y * y));
 }
 
 void forward(NonLinearityType kind, Tensor x, Tensor y, program::Sequence &program, const std::string &suffix) {
   Access::add(program, {checkedName(kind, x) + suffix, {x}, y, [=] {
                           Values values = Access::read(x);
-                          for (double &v : values) v = kind == NonLinearityType::TANH ? std::tanh(v) : v > 0 ? v : 0;
+                          for (double &v : values) v = activation(kind, v);
                           return values;
                         }});
 }
@@ -44,10 +54,7 @@ Tensor nonLinearityInputGradient(Graph &, NonLinearityType kind, Tensor y, Tenso
   Access::add(program, {checkedName(kind, y) + " gradient", {y, dy}, dx, [=] {
                           Values values = Access::read(dy);
                           const Values outputs = Access::read(y);
-                          for (std::size_t i = 0; i < values.size(); ++i) {
-                            const double v = outputs[i];
-                            values[i] *= kind == NonLinearityType::RELU ? v > 0 : roundTo(type, 1 - roundTo(type, v * v));
-                          }
+                          for (std::size_t i = 0; i < values.size(); ++i) values[i] *= slope(kind, type, outputs[i]);
                           return values;
                         }});
   return dx;

@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstring>
 #include <optional>
+#include <popops/Cast.hpp>
 #include <popops/ElementWise.hpp>
 #include <poputil/Broadcast.hpp>
 #include <poputil/exceptions.hpp>
@@ -163,6 +164,9 @@ bool printsAsInvalidCpp(const Tree &node) {
   return node.kind == Tree::CONSTANT && node.type == FLOAT && std::strchr(text, 'e') && !std::strchr(text, '.');
 }
 
+// A codelet's vectors are as narrow as those of its narrowest type, and only the reals have any.
+bool preventsVectors(const Tree &node) { return !isReal(node.type) || node.kind == Tree::CAST || is(node, U::ERF); }
+
 Values evaluate(const Tree &node, const std::vector<Values> &inputs, std::size_t size) {
   if (node.kind == Tree::PLACEHOLDER) return inputs[node.code - 1];
   if (node.kind == Tree::CONSTANT) return Values(size, roundTo(node.type, node.value));
@@ -234,7 +238,8 @@ struct Call {
   }
 
   void addTo(program::Sequence &program, const Tensor &out, const std::string &name) const {
-    const auto how = isOneCodelet ? " codelet" : operations > 1 ? " unfused" : " vertex";
+    const auto codelet = count(tree, preventsVectors) ? " scalar codelet" : " codelet";
+    const auto how = isOneCodelet ? codelet : operations > 1 ? " unfused" : " vertex";
     Access::add(program, {name + how, ts, out, [call = *this] { return call.run(); }});
   }
 
@@ -274,6 +279,12 @@ void mapInPlace(Graph &, const expr::Expr &expression, const Tensors &ts, progra
   if (!call.isOneCodelet && castsInPlace(call.tree))
     throw poplibs_error("Trap: without a codelet, mapInPlace loses a result that passes through a cast");
   call.addTo(program, ts[0], "mapInPlace");
+}
+
+void castWithOutput(Graph &, const Tensor &source, const Tensor &destination, program::Sequence &program,
+                    const DebugContext &) {
+  if (source.shape() != destination.shape()) throw poplibs_error("A cast's tensors must have one shape");
+  Access::add(program, {"cast in place", {source}, destination, [=] { return Access::read(source); }});
 }
 
 } // namespace popops

@@ -31,13 +31,14 @@ const std::map<std::string, Unary> unaryOps = {
     {"not", Unary::LOGICAL_NOT},
 };
 
-// MAXIMUM and MINIMUM drop NaN, so they arrive only for integers.
+// MAXIMUM and MINIMUM drop NaN, so "maximum" and "minimum" arrive only for integers.
 const std::map<std::string, Binary> binaryOps = {
     {"add", Binary::ADD},         {"sub", Binary::SUBTRACT},       {"mul", Binary::MULTIPLY},
     {"div", Binary::DIVIDE},      {"fmod", Binary::REMAINDER},     {"pow", Binary::POWER},
     {"maximum", Binary::MAXIMUM}, {"minimum", Binary::MINIMUM},    {"atan2", Binary::ATAN2},
     {"lt", Binary::LESS_THAN},    {"le", Binary::LESS_THAN_EQUAL}, {"eq", Binary::EQUAL},
     {"ne", Binary::NOT_EQUAL},    {"and", Binary::LOGICAL_AND},    {"or", Binary::LOGICAL_OR},
+    {"fmax", Binary::MAXIMUM},    {"fmin", Binary::MINIMUM},
 };
 
 // Whether a constant can be written into a codelet. One that is not finite prevents the codelet, and one whose nine

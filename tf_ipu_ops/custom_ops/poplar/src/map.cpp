@@ -1,8 +1,10 @@
 #include "map.hpp"
 #include "expression.hpp"
 
+#include <algorithm>
 #include <map>
 #include <numeric>
+#include <popops/Cast.hpp>
 #include <popops/ElementWise.hpp>
 #include <poputil/Broadcast.hpp>
 #include <poputil/TileMapping.hpp>
@@ -35,8 +37,22 @@ struct Mapper {
 
   // The tree under `root`, down to the inputs and the earlier outputs.
   Expression expression(std::size_t root, const std::vector<std::size_t> &firstOperands = {}) const {
-    const auto isTensor = [&](std::size_t index) { return formula.nodes[index].op != "const" && tensors.count(index); };
+    const auto isTensor = [&](std::size_t index) {
+      return formula.nodes[index].op == "input" || (index != root && isStep(index));
+    };
     return buildExpression(formula, root, isTensor, firstOperands);
+  }
+
+  bool isStep(std::size_t index) const { return std::count(formula.outputs.begin(), formula.outputs.end(), index); }
+
+  // Whether the step `root` may overwrite the node `index`: a temporary like its result, which no later step reads.
+  bool mayReuse(std::size_t index, std::size_t root) const {
+    if (!isStep(index) || formula.nodes[index].type != formula.nodes[root].type) return false;
+    if (tensors.at(index).shape() != shape || tensors.at(index).numElements() == 1) return false;
+    return std::none_of(formula.outputs.begin(), formula.outputs.end(), [&](std::size_t step) {
+      const std::vector<std::size_t> read = expression(step).operands;
+      return step > root && std::count(read.begin(), read.end(), index);
+    });
   }
 
   std::vector<Tensor> operands(const Expression &e) {
@@ -47,7 +63,15 @@ struct Mapper {
 
   Tensor map(std::size_t root) {
     const Expression e = expression(root);
+    for (std::size_t index : e.operands)
+      if (e.operations > 1 && mayReuse(index, root)) return mapInPlace(root, index);
     return popops::map(graph, e.tree, operands(e), program, name, mapOptions());
+  }
+
+  Tensor mapInPlace(std::size_t root, std::size_t target) {
+    const Expression e = expression(root, {target});
+    popops::mapInPlace(graph, e.tree, operands(e), program, name, mapOptions());
+    return tensors.at(target);
   }
 
   // popops gives a scalar for scalar operands, whatever the shapes of the inputs that `root` does not read.
@@ -58,13 +82,14 @@ struct Mapper {
   }
 
   Tensor mapToFirstInput(std::size_t root) {
-    for (std::size_t index : expression(root).operands) {
-      if (formula.nodes[index].op != "input" || formula.nodes[index].value != 0) continue;
-      const Expression e = expression(root, {index});
-      popops::mapInPlace(graph, e.tree, operands(e), program, name, mapOptions());
-      return inputs[0];
-    }
-    return copy(map(root), inputs[0]);
+    const Expression e = expression(root);
+    for (std::size_t index : e.operands)
+      if (formula.nodes[index].op == "input" && formula.nodes[index].value == 0) return mapInPlace(root, index);
+    if (formula.nodes[root].op != "cast" || e.operations > 1) return copy(map(root), inputs[0]);
+    Tensor source = operands(e).at(0);
+    poputil::broadcastToMatch(source, shape);
+    popops::castWithOutput(graph, source, inputs[0], program, name);
+    return inputs[0];
   }
 
   // A scalar, or a tensor of the result's shape. With those, and no aliases, several operations become one codelet.

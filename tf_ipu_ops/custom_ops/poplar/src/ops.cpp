@@ -39,8 +39,10 @@ Tensor activationGradient(const Call &call, NonLinearityType type) {
   return popnn::nonLinearityInputGradient(call.graph, type, y, dy, call.program, call.name);
 }
 
-// What the metadata claims: that the output has the shape of input 0, and also that it is input 0.
-enum class Claim { None, Elementwise, InPlace };
+// What the metadata claims. `Elementwise` is for operands that all have the output's shape: Graphcore's compiler
+// allocates one operand of two as a clone of the other. `InPlace` says that the output is input 0.
+// No output is declared identical across replicas, as that would hold whatever the operands.
+enum Claim { None = 0, Elementwise = 1, InPlace = 2 };
 
 } // namespace
 
@@ -58,8 +60,8 @@ enum class Claim { None, Elementwise, InPlace };
   TF_IPU_OPS_EXPORT void symbol##_metadata(std::vector<std::int64_t> &, std::vector<std::int64_t> &,                   \
                                            std::map<std::int64_t, std::int64_t> &inputToOutputAliasing,                \
                                            bool &isElementwise, bool &isStateless, bool &isHashable, std::uint32_t) {  \
-    if (claim == Claim::InPlace) inputToOutputAliasing[0] = 0;                                                         \
-    isElementwise = claim != Claim::None;                                                                              \
+    if ((claim) & InPlace) inputToOutputAliasing[0] = 0;                                                               \
+    isElementwise = (claim) & Elementwise;                                                                             \
     isStateless = isHashable = true;                                                                                   \
   }
 
@@ -67,16 +69,18 @@ extern "C" {
 __attribute__((visibility("default"))) std::int32_t custom_op_api_level = 5;
 }
 
-TF_IPU_OPS_DEFINE(IpuOpsBroadcastingMap, Claim::None, formula(call, Destination::NewTensor))
-TF_IPU_OPS_DEFINE(IpuOpsMap, Claim::Elementwise, formula(call, Destination::NewTensor))
-TF_IPU_OPS_DEFINE(IpuOpsMapInplace, Claim::InPlace, formula(call, Destination::FirstInput))
+TF_IPU_OPS_DEFINE(IpuOpsMap, Elementwise, formula(call, Destination::NewTensor))
+TF_IPU_OPS_DEFINE(IpuOpsMapInplace, Elementwise | InPlace, formula(call, Destination::FirstInput))
+TF_IPU_OPS_DEFINE(IpuOpsBroadcastingMap, None, formula(call, Destination::NewTensor))
+TF_IPU_OPS_DEFINE(IpuOpsBroadcastingMapInplace, InPlace, formula(call, Destination::FirstInput))
 
-TF_IPU_OPS_DEFINE(IpuOpsRelu, Claim::Elementwise, activation(call, NonLinearityType::RELU, Destination::NewTensor))
-TF_IPU_OPS_DEFINE(IpuOpsReluInplace, Claim::InPlace, activation(call, NonLinearityType::RELU, Destination::FirstInput))
-TF_IPU_OPS_DEFINE(IpuOpsReluGrad, Claim::Elementwise, activationGradient(call, NonLinearityType::RELU))
+#define TF_IPU_OPS_DEFINE_ACTIVATION(symbol, type)                                                                     \
+  TF_IPU_OPS_DEFINE(symbol, Elementwise, activation(call, type, Destination::NewTensor))                               \
+  TF_IPU_OPS_DEFINE(symbol##Inplace, Elementwise | InPlace, activation(call, type, Destination::FirstInput))           \
+  TF_IPU_OPS_DEFINE(symbol##Grad, Elementwise, activationGradient(call, type))
 
-TF_IPU_OPS_DEFINE(IpuOpsTanh, Claim::Elementwise, activation(call, NonLinearityType::TANH, Destination::NewTensor))
-TF_IPU_OPS_DEFINE(IpuOpsTanhInplace, Claim::InPlace, activation(call, NonLinearityType::TANH, Destination::FirstInput))
-TF_IPU_OPS_DEFINE(IpuOpsTanhGrad, Claim::Elementwise, activationGradient(call, NonLinearityType::TANH))
+TF_IPU_OPS_DEFINE_ACTIVATION(IpuOpsSigmoid, NonLinearityType::SIGMOID)
+TF_IPU_OPS_DEFINE_ACTIVATION(IpuOpsTanh, NonLinearityType::TANH)
+TF_IPU_OPS_DEFINE(IpuOpsReluGrad, Elementwise, activationGradient(call, NonLinearityType::RELU))
 
 } // namespace tf_ipu_ops

@@ -4,7 +4,7 @@
 
 namespace popnn {
 
-enum class NonLinearityType { RELU, TANH };
+enum class NonLinearityType { RELU, SIGMOID, TANH };
 
 poplar::Tensor nonLinearity(poplar::Graph &, NonLinearityType, poplar::Tensor, poplar::program::Sequence &,
                             const poplar::DebugContext & = {});

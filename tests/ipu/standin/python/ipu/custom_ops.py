@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from tests.ipu.standin import sdk
+from .raw_ops import raw_ops
 
-_user_op = tf.load_op_library(str(sdk.user_op_path())).ipu_user_op
+_user_op = raw_ops.ipu_user_op
 
 
 def precompiled_user_op(

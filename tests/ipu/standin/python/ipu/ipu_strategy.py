@@ -1,15 +1,15 @@
-"""Stand-in for Graphcore's strategy and Keras extension.
+"""Stand-in for Graphcore's strategy.
 
 Functions are traced for /device:IPU:0 and compiled by XLA. Soft placement then runs them on the CPU.
 """
 
-import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib, one_device_strategy
 from tensorflow.python.eager import def_function, function
 from tensorflow.python.ops import control_flow_ops
 
-from . import config
+from . import compiler, config, cross_replica_ops
 
 
 class IPUStrategyV1(distribute_lib.StrategyV1):
@@ -47,6 +47,9 @@ class IPUExtendedV1(one_device_strategy.OneDeviceExtended):
                     concrete = fn.get_concrete_function(*args, **kwargs)
                     if any(t.dtype == tf.float64 for t in [*concrete.inputs, *concrete.outputs]):
                         raise TypeError("Unsupported data type: float64")
+                    if tf.executing_eagerly() and (executable := compiler.executable(concrete)):
+                        flat = tf.nest.flatten((args, kwargs))
+                        return executable(*(x for x in flat if isinstance(x, (tf.Tensor, np.ndarray))))
                 is_function = isinstance(fn, (def_function.Function, function.ConcreteFunction))
                 if (is_function or tf.executing_eagerly()) and not getattr(fn, "_jit_compile", False):
                     # The IPU device clusters its ops for XLA unasked.
@@ -55,37 +58,10 @@ class IPUExtendedV1(one_device_strategy.OneDeviceExtended):
             finally:
                 context.Exit()
 
+    def _update_non_slot(self, colocate_with, fn, args, kwargs, group):
+        with distribute_lib.UpdateContext(colocate_with):  # Where the step runs, and not on the host.
+            result = fn(*args, **kwargs)
+        return result if group else tf.nest.map_structure(self._local_results, result)
 
-def _extend(mode):
-    """Makes a model's steps run as Graphcore's do: in a compiled loop, passed to `strategy.run` outside any trace."""
-    stock = getattr(keras.Model, f"make_{mode}_function")
-
-    def make_function(model, force=False):
-        if not getattr(model.distribute_strategy, "_enable_keras_extensions", False):
-            return stock(model, force)
-        if getattr(model, f"{mode}_function") and not force:
-            return getattr(model, f"{mode}_function")
-        step = getattr(model, f"{mode}_step")
-
-        @tf.function(jit_compile=True)
-        def loop(steps, batch):
-            results = None
-            for _ in tf.range(steps):
-                results = step(batch)
-            return results
-
-        def run(iterator):
-            if not all(spec.shape.is_fully_defined() for spec in tf.nest.flatten(iterator.element_spec)):
-                raise ValueError("The dataset's shapes must be static: batch it with drop_remainder=True.")
-            batches = [next(iterator) for _ in range(int(model._steps_per_execution))]
-            results = [model.distribute_strategy.run(loop, args=(1, batch)) for batch in batches]
-            return tf.concat(results, 0) if mode == "predict" else results[-1]
-
-        setattr(model, f"{mode}_function", run)
-        return run
-
-    setattr(keras.Model, f"make_{mode}_function", make_function)
-
-
-for _mode in ("train", "test", "predict"):
-    _extend(_mode)
+    def _reduce_to(self, reduce_op, value, destinations, options):
+        return value if tf.executing_eagerly() else cross_replica_ops.cross_replica_sum(value)

@@ -15,8 +15,9 @@ SPECIAL = [0.0, np.inf, -np.inf, np.nan, 1e-30, -1e-30, 20, -20, 88, -88, 89.2, 
 
 
 def _needs_several_codelets(x):
+    """No step has a slope above 1. Steeper ones magnify float32's rounding beyond the tolerance, on any back end."""
     for _ in range(12):
-        x = formulas.sin(x) * 0.9 + formulas.tanh(x) * 0.2
+        x = formulas.sin(x) * 0.75 + formulas.tanh(x) * 0.25
     return x
 
 
@@ -37,12 +38,11 @@ def operands(label: str, dtype: str) -> list[np.ndarray]:
         sweeps = [[*random.uniform(-1, 1, 300), *random.uniform(-8, 8, 300), *x.ravel()] for x in special]
         with np.errstate(over="ignore"):
             arrays = [np.array(sweep).astype(dtype) for sweep in sweeps]
-    # popnn's Relu turns NaN into 0.
-    return [np.where(np.isnan(x), x.dtype.type(0), x) for x in arrays] if label == "relu" else arrays
+    return arrays
 
 
 def derivatives(label: str, *xs: tf.Tensor) -> tf.Tensor:
-    """The op, its gradients, and those of the gradients' sum: to third order in float32, and to first in float16."""
+    """The op, its gradients, and those of the gradients' sum: to third order, or to first in float16."""
 
     def differentiate(order):
         if order == 0:
@@ -52,7 +52,7 @@ def derivatives(label: str, *xs: tf.Tensor) -> tf.Tensor:
             lower = differentiate(order - 1)
         return [*lower, list(tape.gradient(lower[-1], xs, unconnected_gradients="zero"))]
 
-    return tf.stack(tf.nest.flatten(differentiate(3 if xs[0].dtype == tf.float32 else 1)))
+    return tf.stack(tf.nest.flatten(differentiate(1 if xs[0].dtype == tf.float16 else 3)))
 
 
 def keras_run(strategy) -> dict[str, np.ndarray]:
@@ -84,6 +84,8 @@ def main(path: str) -> None:
     for label in OPS:
         for dtype in ("float32", "float16"):
             results[f"{label} {dtype}"] = derivatives(label, *map(tf.constant, operands(label, dtype))).numpy()
+    (x,) = operands("long user", "float32")
+    results["long user float64"] = derivatives("long user", tf.constant(x.astype(np.float64))).numpy()
     np.savez(path, **results)
 
 

@@ -34,3 +34,8 @@ def test_burgers_approaches_the_exact_solution(tmp_path):
     assert float(re.search(r"exact solution: (\S+)", output)[1]) < 0.05
     assert output.count("ms a step") == 3
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_pipelined_model_trains_on_the_host():
+    pytest.importorskip("sklearn")
+    assert float(re.search(r"Test accuracy: ([\d.]+)%", run("pipelined_digits.py", "--epochs=6"))[1]) >= 90

@@ -35,3 +35,9 @@ def test_burgers_takes_third_derivatives(tmp_path):
     flags = ["--steps=400", "--points=64", "--depth=2", "--viscosity=0.1", "--timed_steps=0"]
     text = output("burgers_pinn", *flags, f"--plot={tmp_path / 'plot.png'}")
     assert float(re.search(r"exact solution: (\S+)", text)[1]) < 0.1  # It starts at 0.25.
+
+
+def test_a_pipeline_trains_with_accumulation_and_the_add_ons_optimizer():
+    text = output("pipelined_digits", "--epochs=6", "--require_ipu")
+    assert float(re.search(r"Test accuracy: ([\d.]+)%", text)[1]) >= 90
+    assert int(re.search(r"(\d+) ops in 4 kernels", text)[1]) >= 8  # Two activations and their gradients, fused.

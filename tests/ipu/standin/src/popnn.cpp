@@ -12,7 +12,8 @@ namespace {
 std::string checkedName(NonLinearityType kind, const Tensor &t) {
   if (t.elementType() != FLOAT && t.elementType() != HALF)
     throw poputil::poplibs_error("popnn has no vertex for " + t.elementType().toString());
-  return kind == NonLinearityType::RELU ? "popnn relu" : kind == NonLinearityType::TANH ? "popnn tanh" : "popnn sigmoid";
+  if (kind == NonLinearityType::RELU) return "popnn relu";
+  return kind == NonLinearityType::TANH ? "popnn tanh" : "popnn sigmoid";
 }
 
 double activation(NonLinearityType kind, double x) {

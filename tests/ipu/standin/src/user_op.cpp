@@ -148,7 +148,9 @@ REGISTER_OP("PopDatastreamOutfeedEnqueue")
 
 std::map<std::string, std::deque<std::string>> queues; // The bytes of each tensor.
 
-extern "C" void feed_push(const char *feed, const char *data, std::size_t size) { queues[feed].emplace_back(data, size); }
+extern "C" void feed_push(const char *feed, const char *data, std::size_t size) {
+  queues[feed].emplace_back(data, size);
+}
 
 extern "C" int feed_length(const char *feed) { return queues[feed].size(); }
 

@@ -54,9 +54,9 @@ def test_half_ops_that_round_each_time_need_no_cast():
         return cast(fn(*(cast(x, "float32") for x in args)), "float16")
 
     (each_time,) = steps_of(rounded(lambda a: apply("maximum", a, 0.5), rounded(lambda a: a * 3, h)), "float16")
-    (once,) = steps_of(rounded(lambda a: a * 3 + 1, h), "float16")
-    assert {node.dtype for node in walk([each_time])} == {"float16", "bool"}
-    assert once.args[0].dtype == "float32"
+    once = steps_of(rounded(lambda a: a * 3 + 1, h), "float16")
+    assert {node.dtype for node in walk([each_time])} == {"float16"}
+    assert [(step.op, step.dtype) for step in once] == [("cast", "float32"), ("add", "float32"), ("cast", "float16")]
 
 
 @pytest.mark.parametrize(

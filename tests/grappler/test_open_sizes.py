@@ -142,3 +142,15 @@ def test_attention_at_any_batch_and_length():
     layer(np.ones((1, 2, 24)), np.ones((1, 2, 24)))
     calls = [[(n, tokens, 24)] for n, tokens in ((1, 1), (16, 9), (3, 70), (1, 700))]
     check(with_gradients(lambda x: layer(x, x)), [(None, None, 24)], calls, real_numbers, 1e-5)
+
+
+def test_a_kernel_that_is_given_only_a_size_that_follows_from_another():
+    def fn(x):
+        part = x[-2 : tf.shape(x)[0] // 2 : -2]
+        return tf.roll(part, 1, 0), tf.cond(part[0] > 0, lambda: 1 - part * 2, lambda: -part * 3)
+
+    optimized = Optimized(fn, [tf.TensorSpec([None])])
+    for length in (9, 17, 40):
+        x = whole_numbers((length,))
+        assert_same(optimized(x), fn(x))
+        assert optimized.fallbacks == 0

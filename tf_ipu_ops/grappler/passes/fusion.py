@@ -13,7 +13,7 @@ from tf_ipu_ops.compiler import Machine, Memory
 from tf_ipu_ops.grappler.analysis import costs, inference, reasons, regions
 from tf_ipu_ops.grappler.analysis.inference import Analysis
 from tf_ipu_ops.grappler.analysis.weights import Weights
-from tf_ipu_ops.grappler.graph import Graph, Node, Output
+from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType
 from tf_ipu_ops.grappler.lowering import Declined, Lowering
 from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
@@ -78,6 +78,21 @@ def fuse(graph: Graph, options: Options, record: Record) -> None:
     graph.substitute(kernels, outputs)
 
 
+def _freed(types: dict[Output, TensorType]) -> dict[Output, TensorType]:
+    """A size that follows from others, which a kernel is given in no other form, need not be traced back to them."""
+    values = [t.known for t in types.values() if t.known is not None and t.known.dtype == object]
+    valued = sizes.symbols(size for array in values for size in array.flat)
+    names = valued | sizes.symbols(size for t in types.values() for size in t.shape or ())
+    sources = {name: sizes.free_symbols([name.size]) for name in sorted(names)}
+    uses = collections.Counter(source for own in sources.values() for source in own)
+    alone = [name for name, own in sources.items() if name.kind == "extent" and all(uses[s] == 1 for s in own)]
+    free = {name: sizes.symbol(f"given{i}") for i, name in enumerate(alone) if name not in valued}
+    return {
+        x: t._replace(shape=tuple(sizes.substitute(size, free) for size in t.shape)) if free and t.shape else t
+        for x, t in types.items()
+    }
+
+
 def _kernel_node(
     graph: Graph, members: Sequence[Node], analysis: Analysis, weights: Weights, host: Machine
 ) -> KernelNode:
@@ -85,10 +100,11 @@ def _kernel_node(
     b = Lowering(analysis.consumers)
     views: dict[Output, View] = {}
     arguments: list[Output] = []
+    expected = _freed({x: x.type for member in members for x in member.inputs if x.node not in inside})
 
     def view(x: Output) -> View:
         if x not in views:
-            views[x] = b.receive(x.type, x.node in analysis.constants)
+            views[x] = b.receive(expected[x], x.node in analysis.constants)
             arguments.extend([x] * (x.node not in analysis.constants))
         return views[x]
 

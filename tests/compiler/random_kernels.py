@@ -11,8 +11,9 @@ import numpy as np
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.builder import Builder
 from tf_ipu_ops.ir.formula import apply, cast, placeholder, select
-from tf_ipu_ops.ir.kernel import POSITIONS, Access, Map, SegmentSum, Store
+from tf_ipu_ops.ir.kernel import Map, Store
 from tf_ipu_ops.ir.products import einsum
+from tf_ipu_ops.ir.segments import reduce_segments, scan
 from tf_ipu_ops.ir.views import View
 
 LARGEST_ARGUMENT = 3
@@ -130,7 +131,10 @@ class RandomKernel:
         kept = self.count(extents[label] for label in equation.partition("->")[2])
         terms = self.count(extents.values()) // kept
         _need(kept <= 2 * _MOST_ELEMENTS and kept * terms <= _MOST_TERMS and terms * x.largest * y.largest < _EXACT)
-        return Value(einsum(self.b, equation, x.view, y.view, into), terms * x.largest * y.largest)
+        result = einsum(self.b, equation, x.view, y.view, into)
+        if "c" in extents and "o" in extents and min(self.count([extents[label]]) for label in "co") >= 32 and not into:
+            result = self.b.map(lambda v: apply("rint", v), result)  # Fewer multiplications leave rounding errors.
+        return Value(result, terms * x.largest * y.largest)
 
     def descend(self, weight, gradient):
         """Updates the variable that `weight` is all of, if there is one."""
@@ -234,6 +238,15 @@ class RandomKernel:
         view = self.b.reshape(x.view, (*shape[:axis], 1, *shape[axis:]))
         return x._replace(view=view.broadcast((*shape[:axis], size, *shape[axis:])))
 
+    def gathered(self, x):
+        axis, shape = self.axis(x), x.view.shape
+        batch, own = self.rng.randint(0, axis), [self.size(20) for _ in range(self.rng.randint(0, 2))]
+        _need(len(shape) + len(own) <= 6 and self.count([*shape, *own]) <= 10 * _MOST_ELEMENTS)
+        _need(self.count([*shape[:axis], *own, *shape[axis + 1 :]]) <= _MOST_ELEMENTS)
+        indices = self.argument([*shape[:batch], *own], dtype=self.rng.choice(["int32", "int64"])).view
+        indices = self.b.map(lambda i: i * 5 + 7, indices) if self.rng.random() < 0.5 else indices
+        return x._replace(view=self.b.gather(x.view, indices, axis, batch))
+
     def padded(self, x):
         widths = [[self.rng.choice([0, 0, 0, 1, 2]) for _ in range(2)] for _ in x.view.shape]
         if self.rng.random() < 0.2:  # Up to a multiple of 4.
@@ -272,16 +285,21 @@ class RandomKernel:
         return self.binary(x, self.reduced(x, keep=True))
 
     def segments(self, x):
-        _need(x.view.rank and self.count(x.view.shape[:1]) <= 200)
-        (rows, largest), count = self.small(x), self.rng.choice([1, 2, 4, 50])
-        _need(self.count(rows.shape[1:]) * count <= _MOST_ELEMENTS)
-        labels = self.argument(rows.shape[:1], dtype=self.rng.choice(["int32", "int64"])).view
-        out, width = View.new(self.real, (count, *rows.shape[1:])), sizes.product(rows.shape[1:])
-        reads = (Access(POSITIONS, 0, (1,)), *(Access(self.b.whole(v).buffer, 0, (0,)) for v in (labels, rows)))
-        self.b.add(
-            SegmentSum((count,), reads, (Access(out.buffer, 0, (width,)),), 1, self.b.origin, labels.size, width)
-        )
-        return Value(out, largest * 200)
+        first, shape, primitive = self.axis(x), x.view.shape, self.rng.choice(["add", "add", "maximum"])
+        end = self.rng.randint(first + 1, len(shape))
+        count = self.rng.choice([1, 2, 4, 50, 600, self.rng.choice(shape)])
+        _need(self.count([*shape[:first], count, *shape[end:]]) <= _MOST_ELEMENTS)
+        examples = shape[:first] if self.rng.random() < 0.5 else ()
+        labels = self.argument((*examples, *shape[first:end]), dtype=self.rng.choice(["int32", "int64"])).view
+        labels = labels.broadcast((*[1] * (end - labels.rank), *labels.shape))
+        out = reduce_segments(self.b, primitive, self.small(x).view, labels, count, first)
+        out = out if primitive == "add" else self.b.map(lambda v: apply("maximum", v, -9), out)
+        return Value(out, 9 * self.count(shape[first:end]))
+
+    def scanned(self, x):
+        axis, is_reversed, is_exclusive = self.axis(x), self.rng.random() < 0.5, self.rng.random() < 0.5
+        out = scan(self.b, "add", self.small(x).view, axis, is_reversed, is_exclusive)
+        return Value(out, 8 * self.count([x.view.shape[axis]]))
 
     # Products.
 
@@ -345,10 +363,15 @@ class RandomKernel:
         order = [0, *range(1, view.rank - 1, 2), *range(2, view.rank - 1, 2), view.rank - 1]
         return x._replace(view=view.transpose(order)), "dhw"[:rank], "ijk"[:rank]
 
-    def convolution(self, x):
+    def wide_convolution(self, x):
+        """One with enough channels for Winograd's method."""
+        shape = [self.size(3), *(self.size(9) for _ in range(self.rng.randint(1, 2))), self.rng.choice([32, 40])]
+        return self.convolution(self.argument(shape), self.rng.choice([32, 33, 48]))
+
+    def convolution(self, x, outputs=None):
         x, pixels, taps = self.windows(self.small(x))
-        shape, is_depthwise = x.view.shape[1 + len(pixels) :], self.rng.random() < 0.3
-        width = () if is_depthwise else (self.size(_MOST_TERMS // self.count(x.view.shape), False),)
+        shape, is_depthwise = x.view.shape[1 + len(pixels) :], not outputs and self.rng.random() < 0.3
+        width = () if is_depthwise else (outputs or self.size(_MOST_TERMS // self.count(x.view.shape), False),)
         w, own, out = self.weight((*shape, *width)), taps + "co"[: 1 + len(width)], "co"[len(width)]
         y = self.product(f"n{pixels}{taps}c,{own}->n{pixels}{out}", x, w)
         if self.is_training and self.rng.random() < 0.6:
@@ -387,6 +410,6 @@ class RandomKernel:
 _OPERATIONS = {
     **{"unary": 4, "binary": 6, "retyped": 2, "numbered": 1, "interleaved": 1, "checked": 2, "updated": 2},
     **{"transposed": 3, "reversed": 1, "sliced": 2, "merged": 2, "split": 3, "repeated": 1, "padded": 2, "joined": 2},
-    **{"reduced": 3, "normalized": 3, "segments": 1},
+    **{"reduced": 3, "normalized": 3, "segments": 3, "scanned": 1, "gathered": 3, "wide_convolution": 3},
     **{"dense": 7, "attention": 2, "contracted": 4, "convolution": 10, "upsampled": 4, "pooled": 3},
 }

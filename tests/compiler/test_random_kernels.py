@@ -17,7 +17,7 @@ from tests.compiler import launcher
 from tests.compiler.harness import TARGETS
 from tests.compiler.random_kernels import LARGEST_ARGUMENT, RandomKernel
 from tf_ipu_ops import compiler
-from tf_ipu_ops.compiler.costs import CHUNK_CYCLES, RUN_TERMS
+from tf_ipu_ops.compiler.costs import CHUNK_CYCLES
 from tf_ipu_ops.ir import printer, sizes
 from tf_ipu_ops.ir.builder import Builder
 from tf_ipu_ops.ir.formula import cast
@@ -28,7 +28,8 @@ from tf_ipu_ops.ir.verifier import verify
 
 PATHS = {
     *(f"vectors of {target.vector_bytes}" for target in TARGETS),
-    *("Map", "Contraction", "SegmentSum", "map with bounds", "map with several results", "failed check"),
+    *("Map", "Contraction", "Gather", "SegmentReduction", "LinkedReduction", "Scan"),
+    *("Winograd", "map with bounds", "map with several results", "failed check"),
     *("epilogue", "prepared weight", "packed weight", "standing alone", "packing panel by panel", "several panels"),
     *("runs of terms", "product with partial sums", "factor with bounds", "write with bounds", "prefetching"),
     *("scratch", "grid of several axes", "several blocks", "several chunks", "several partial results", "shared sum"),
@@ -117,6 +118,7 @@ def scheduled_paths(program, symbols):
     yield f"vectors of {program.machine.target.vector_bytes}"
     for own in program.schedules:
         yield from _true({"prepared weight": own.prepared, "phases in one wave": any(wave[1:] for wave in own.waves)})
+        yield from _true({"Winograd": len(own.checks) > len(program.kernel.checks)})
         for phase in own.phases:
             totals = [w.buffer for step in phase.steps for w, cut in zip(step.stage.writes, step.partial) if cut]
             yield from _true({"scratch": phase.scratch, "grid of several axes": phase.grid[1:]})
@@ -140,7 +142,7 @@ def _step_paths(step, phase, machine, symbols):
         "packed weight": stage.panel and not stage.alone,
         "standing alone": stage.alone and not phase.prologue,
         "packing panel by panel": stage.alone and phase.prologue,
-        "runs of terms": sizes.substitute(terms, symbols) > 2 * RUN_TERMS,
+        "runs of terms": sizes.substitute(terms, symbols) > stage.run_terms,
         "product with partial sums": step.partial[0],
         "factor with bounds": stage.reads[0].bounds,
         "write with bounds": stage.writes[0].bounds,

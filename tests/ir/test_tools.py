@@ -38,11 +38,12 @@ def strided_convolution():
 
 
 def test_the_text_of_a_kernel():
-    assert printer.text(strided_convolution()).splitlines()[:5] == [
+    assert printer.text(strided_convolution()).splitlines()[:6] == [
         "input in0: float32[n0, 2]",
         "variable var0: float32[3, 2]",
+        "size s0 = (n0 + 1) // 2",
         "require n0 - 2 >= 0  # conv",
-        "for i < ((n0 + 1) // 2), j < 3, k < 2:  # conv",
+        "for i < s0, j < 3, k < 2:  # conv",
         "  out0[i] = sum((in0[4*i + 2*j + k - 2] if 0 <= 2*i + j - 1 < n0 else 0) * var0[2*j + k] over j, k)",
     ]
     assert printer.text(strided_convolution()).splitlines()[-5:-1] == [

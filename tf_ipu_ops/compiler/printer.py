@@ -11,7 +11,6 @@ from tf_ipu_ops.ir.kernel import Buffer, Kernel, Tensor
 from tf_ipu_ops.ir.printer import Printer, indented, loop_name
 from tf_ipu_ops.ir.sizes import Dim
 
-_LONGEST_SIZE = 40
 _LEGEND = (
     "Waves run in turn, and the phases of one wave at once. Threads claim a phase's chunks, and take",
     "each block of rows through all of its stages while the block is in cache.",
@@ -47,8 +46,8 @@ class _SchedulePrinter(Printer):
         self._is_brief = False
 
     def size(self, dim: Dim) -> str:
-        if not self._is_brief or len(str(dim)) <= _LONGEST_SIZE:
-            return str(dim)
+        if not self._is_brief or all(name in self.aliases or not name.operands for name in sizes.symbols([dim])):
+            return super().size(dim)
         self.has_estimates = True
         return f"~{sizes.estimate(dim)}"
 

@@ -6,6 +6,7 @@ import collections
 import functools
 from typing import Iterable, Sequence
 
+from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.formula import Expr, walk
 from tf_ipu_ops.ir.kernel import (
     POSITIONS,
@@ -23,7 +24,7 @@ from tf_ipu_ops.ir.kernel import (
     Stage,
     Tensor,
 )
-from tf_ipu_ops.ir.sizes import Dim
+from tf_ipu_ops.ir.sizes import Dim, Symbol
 
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"},
@@ -35,11 +36,14 @@ _LONGEST_EXPRESSION = 60
 class Printer:
     """A buffer keeps its name for as long as one printer is used.
 
-    Arguments and results are numbered by their places. Constants (`c`) and temporaries (`t`) are as they appear.
+    Arguments and results are numbered by their places. Constants (`c`), temporaries (`t`) and derived sizes (`s`) are
+    numbered as they appear.
     """
 
     def __init__(self, kernel: Kernel) -> None:
         self.names: dict[Buffer, str] = {}
+        self.aliases: dict[Symbol, Dim] = {}
+        self._definitions: list[str] = []
         self._counts: collections.Counter[str] = collections.Counter()
         for prefix, tensors in (("in", kernel.inputs), ("var", kernel.variables), ("out", kernel.outputs)):
             for number, tensor in enumerate(tensors):
@@ -57,7 +61,19 @@ class Printer:
         return self.names[buffer]
 
     def size(self, dim: Dim) -> str:
-        return str(dim)
+        return str(self._in_aliases(dim))
+
+    def _in_aliases(self, dim: Dim) -> Dim:
+        return sum(factor * sizes.product(map(self._alias, names)) for names, factor in sizes.terms(dim))
+
+    def _alias(self, name: Symbol) -> Dim:
+        if name.operands and name not in self.aliases:
+            definition = str(Symbol(name.kind, *map(self._in_aliases, name.operands)))
+            self.aliases[name] = sizes.symbol(f"s{len(self.aliases)}")
+            self._definitions.append(
+                f"size {self.aliases[name]} = {definition[1:-1] if definition[0] == '(' else definition}"
+            )
+        return self.aliases.get(name, name.size)
 
     def declaration(self, tensor: Tensor) -> str:
         buffer, shape = tensor
@@ -70,11 +86,13 @@ class Printer:
             for tensor in tensors:
                 known = "" if tensor.buffer.known is None else f" = {list(tensor.buffer.known)}"
                 lines.append(f"{word} {self.declaration(tensor)}{known}{', steady' * (tensor.buffer in kernel.steady)}")
+        arguments = len(lines)
         lines += [f"require {self.size(dim)} >= 0{_comment(origin)}" for dim, origin in kernel.conditions.items()]
         lines += self.stages(kernel.stages, {tensor.buffer for tensor in kernel.outputs})
         lines += [f"refuse if {self.name(check)}" for check in kernel.checks]
         lines += [f"assign {self.name(old)} = {self.name(new)}" for old, new in kernel.assigned.items()]
-        return lines + [f"output {self.declaration(tensor)}" for tensor in kernel.outputs]
+        lines += [f"output {self.declaration(tensor)}" for tensor in kernel.outputs]
+        return [*lines[:arguments], *self._definitions, *lines[arguments:]]
 
     def stages(self, stages: Iterable[Stage], declared: set[Buffer]) -> list[str]:
         """Each buffer that is not yet `declared` is so before its first writer, and is added to that set."""

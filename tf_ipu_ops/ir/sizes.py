@@ -92,8 +92,9 @@ class Size:
         return hash(self.terms)
 
     def __repr__(self) -> str:
-        parts = ("*".join([str(c)] * (c != 1 or not s) + sorted(map(repr, s))) for s, c in reversed(self.terms))
-        return " + ".join(parts).replace("+ -", "- ")
+        ordered = sorted(self.terms[::-1], key=lambda term: term[1] < 0)
+        parts = ("*".join([str(c)] * (c != 1 or not s) + sorted(map(repr, s))) for s, c in ordered)
+        return " + ".join(parts).replace("-1*", "-").replace("+ -", "- ")
 
 
 def symbol(name: int | str) -> Size:

@@ -109,6 +109,10 @@ def test_explain_flags(model_file, capsys):
     assert "0 kernels" in capsys.readouterr().out
     main(["explain", model_file, "--source=1"])
     assert "define void @stage" in capsys.readouterr().out
+    main(["explain", model_file, "--schedule=1"])
+    assert "wave 0:" in capsys.readouterr().out
+    assert main(["explain", model_file, "--schedule=9"]) == 2
+    assert "--schedule=9, but it has" in capsys.readouterr().err
 
 
 def test_explain_names_the_fastest(model_file, capsys):

@@ -109,6 +109,7 @@ def explain_model(argv: Sequence[str]) -> int:
     flags.DEFINE_integer("batch", UNKNOWN_SIZE, "The batch size to time, if it is open.", 1, flag_values=given)
     flags.DEFINE_bool("all", False, "Print every row of the tables.", flag_values=given)
     flags.DEFINE_integer("source", None, "Print the generated code of this kernel instead.", 0, flag_values=given)
+    flags.DEFINE_integer("schedule", None, "Print this kernel's stages and schedule instead.", 0, flag_values=given)
     flags.DEFINE_string("json", None, "Write the report to this file.", flag_values=given)
     flags.DEFINE_string("draw", None, "Draw to this .svg, .png, .pdf or .dot file.", flag_values=given)
     flags.DEFINE_string("only", "*", "Draw only the layers that match this shell pattern.", flag_values=given)
@@ -118,12 +119,13 @@ def explain_model(argv: Sequence[str]) -> int:
     try:
         call = as_call(path)
         report = explain_call(call, Options.parse("explain", given.pass_options()))
-        if given.source is None:
+        wanted = {name: getattr(given, name) for name in ("schedule", "source") if given[name].present}
+        for name, number in wanted.items():
+            if number >= len(report.kernels):
+                raise ValueError(f"--{name}={number}, but it has {summary.counted(len(report.kernels), 'kernel')}.")
+            print(getattr(report.kernels[number], name))
+        if not wanted:
             print(report.table(None) if given.all else report)
-        elif given.source < len(report.kernels):
-            print(report.kernels[given.source].source)
-        else:
-            raise ValueError(f"--source={given.source}, but it has {summary.counted(len(report.kernels), 'kernel')}.")
         if given.json:
             Path(given.json).write_text(report.to_json())
         if given.draw:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import json
+import pickle
 import re
 from xml.etree import ElementTree
 
@@ -90,6 +91,19 @@ def test_json(made_up):
 
 def test_a_real_report_converts_to_json(model_report):
     assert json.loads(model_report.to_json())["bytes_saved"] == model_report.bytes_saved > 0
+
+
+def test_a_kernel_shows_its_schedule_and_its_packed_weights():
+    weight = tf.Variable(tf.ones((128, 256)))
+    report = explain(lambda x: tf.tanh(tf.matmul(x, weight, name="dense")), tf.ones((8, 128)))
+    (kernel,) = report.kernels
+    assert report.packed_bytes == kernel.packed_bytes == 128 * 256 * 4
+    assert "Packed copies of weights take up to 131 kB." in str(report)
+    stages, _, schedule = kernel.schedule.partition("Schedule:")
+    assert "for i < 8, j < 256, k < 128:  # dense" in stages
+    assert "prepare packed0: float32[32768]" in schedule and "out0[256*i + j] = tanh(total)" in schedule
+    assert report.to_dict()["kernels"][0]["schedule"] == kernel.schedule
+    assert pickle.loads(pickle.dumps(report)).kernels == [kernel]
 
 
 def test_small_graph_is_drawn_op_by_op(model_report):

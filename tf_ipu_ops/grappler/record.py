@@ -9,6 +9,27 @@ from typing import Callable, NamedTuple
 from tensorflow.core.framework import graph_pb2
 
 
+class Deferred:
+    """A text that is written when it is first asked for. A copy or a pickle holds only the text."""
+
+    def __init__(self, source: str | Callable[[], str] = "") -> None:
+        self._source = source
+
+    def __str__(self) -> str:
+        source = self._source
+        self._source = text = source if isinstance(source, str) else source()
+        return text
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Deferred, (str(self),)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Deferred) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
 class KernelReport(NamedTuple):
     node: str
     """Its name in the rewritten graph."""
@@ -20,6 +41,14 @@ class KernelReport(NamedTuple):
     """How many times it passes over memory, with its threads meeting in between."""
     bytes_saved: int = 0
     """The bytes of its members' results that never reach memory."""
+    packed_bytes: int = 0
+    """The bytes of the copies of weights that it keeps from call to call."""
+    listing: Deferred = Deferred()
+
+    @property
+    def schedule(self) -> str:
+        """Its stages, and how they share threads and caches. Empty on the IPU, where Poplar decides that."""
+        return str(self.listing)
 
     @property
     def source(self) -> str:
@@ -101,3 +130,8 @@ class Record:
     def bytes_saved(self) -> int:
         """The bytes, for each call, that fusion keeps out of memory or that in-place choices need not allocate."""
         return sum(kernel.bytes_saved for kernel in self.kernels) + sum(choice.bytes_saved for choice in self.inplace)
+
+    @property
+    def packed_bytes(self) -> int:
+        """The most that its kernels keep in copies of weights. Those that pack one weight alike share the copy."""
+        return sum(kernel.packed_bytes for kernel in self.kernels)

@@ -48,11 +48,18 @@ class Report(Record):
         return {
             "function": self.title,
             **{name: getattr(self, name) for name in ("note", "seconds", "stock_share", "bytes_saved", "patterns")},
+            "packed_bytes": self.packed_bytes,
             "calls": runs.calls,
             "fallbacks": runs.fallbacks,
             "fallback_causes": [fallback._asdict() for fallback in runs.causes],
             "kernels": [
-                {**k._asdict(), "members": [placed(name, op=op) for name, op in k.members], "sources": list(k.sources)}
+                {
+                    **{
+                        name: getattr(k, name) for name in ("node", "phases", "bytes_saved", "packed_bytes", "schedule")
+                    },
+                    "members": [placed(name, op=op) for name, op in k.members],
+                    "sources": list(k.sources),
+                }
                 for k in self.kernels
             ],
             "inplace": [placed(**{**choice._asdict(), "after": list(choice.after)}) for choice in self.inplace],

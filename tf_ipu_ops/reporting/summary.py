@@ -141,6 +141,8 @@ def _table(headings: Sequence[str], lines: Sequence[Sequence[object]], rows: int
 
 def _outlook(report: Record) -> str:
     saving = f"Each call keeps {byte_size(report.bytes_saved)} of results from needing memory of their own."
+    if report.packed_bytes:
+        saving += f" Packed copies of weights take up to {byte_size(report.packed_bytes)}."
     share = report.stock_share
     if share is None:
         return saving

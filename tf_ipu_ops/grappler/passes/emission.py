@@ -13,7 +13,7 @@ from tf_ipu_ops.grappler.graph import Graph, Node, Output, attribute_value, cons
 from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.passes.fusion import KernelNode
-from tf_ipu_ops.grappler.record import KernelReport, Record
+from tf_ipu_ops.grappler.record import Deferred, KernelReport, Record
 from tf_ipu_ops.ir import sizes
 
 _SUMS = ("Add", "AddV2", "AddN", "Sub")
@@ -37,9 +37,9 @@ def compile_kernels(graph: Graph, options: Options, record: Record) -> None:
             "original": attribute_value(_original(node, graph).SerializeToString()),
             "description": attribute_value(description),
         }
-        record.kernels.append(
-            KernelReport(node.name, members, sources, len(node.program.schedules[0].phases), _bytes_saved(node))
-        )
+        program = node.program
+        figures = len(program.schedules[0].phases), _bytes_saved(node), program.packed_bytes
+        record.kernels.append(KernelReport(node.name, members, sources, *figures, Deferred(program.text)))
 
 
 def _proven_shapes(tensors: Sequence[Output]) -> attr_value_pb2.AttrValue:

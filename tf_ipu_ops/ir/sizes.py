@@ -92,7 +92,7 @@ class Size:
         return hash(self.terms)
 
     def __repr__(self) -> str:
-        ordered = sorted(self.terms[::-1], key=lambda term: term[1] < 0)
+        ordered = sorted(self.terms, key=lambda term: (term[1] < 0, not term[0]))
         parts = ("*".join([str(c)] * (c != 1 or not s) + sorted(map(repr, s))) for s, c in ordered)
         return " + ".join(parts).replace("-1*", "-").replace("+ -", "- ")
 

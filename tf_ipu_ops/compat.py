@@ -20,6 +20,7 @@ from tensorflow.python.eager import context, core, def_function, execute
 from tensorflow.python.framework import function_def_to_graph, ops
 from tensorflow.python.ops import control_flow_ops, gen_array_ops, gen_resource_variable_ops, resource_variable_ops
 from tensorflow.python.saved_model import save_context
+from tensorflow.python.util import _pywrap_util_port
 
 pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")  # In 2.6 a function hides the module.
 
@@ -58,6 +59,7 @@ if HAS_FUNCTION_TYPES:
     from tensorflow.python.eager.polymorphic_function import function_context as function_context
     from tensorflow.python.eager.polymorphic_function import polymorphic_function as polymorphic_function
 
+uses_onednn: Callable[[], bool] = _pywrap_util_port.IsMklEnabled
 nothing_records: Callable[[], bool] = pywrap_tfe.TFE_Py_TapeSetIsEmpty
 
 

@@ -44,7 +44,7 @@ def test_options_apply():
 def test_model_inference(args):
     report = explain(small_model(), *args)
     assert report.title == "small"
-    assert fused_layers(report) - {""} == {"hidden", "head"}
+    assert fused_layers(report) - {"", "small"} == {"hidden", "head"}
 
 
 def test_training_step_changes_no_variable():

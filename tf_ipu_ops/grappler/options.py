@@ -9,7 +9,7 @@ from typing import Any, Iterable, Mapping, Sequence
 from tf_ipu_ops import ops
 
 MANDATORY_PATTERNS = ("ReciprocalGrad", "PowArg0Grad", "PowArg1Grad")
-PATTERNS = (*MANDATORY_PATTERNS, "DepthwiseConvolution")
+PATTERNS = (*MANDATORY_PATTERNS, "DepthwiseConvolution", "GroupedConvolution")
 FUSED_VARIANT = "FusedInplace"
 DEFAULT_PRIORITY = 10.0
 

@@ -6,11 +6,11 @@ import tensorflow as tf
 import tf_ipu_ops as ipu
 from tests.grappler.harness import needs_the_pass, whole_numbers
 from tests.grappler.lowering.cases import (
+    FLOATS,
     WIDE,
     Case,
     N,
     check,
-    check_declined,
     every_variant,
     with_gradients,
     with_neighbours,
@@ -56,7 +56,7 @@ def pooled_gradient(kernel, dy):
 
 
 CASES = [
-    dense((N, 7, 6, 3), (3, 3, 3, 8), WIDE),
+    dense((N, 7, 6, 3), (3, 3, 3, 8), FLOATS),
     dense((N, 8, 9, 17), (3, 2, 17, 35), padding="VALID"),
     dense((N, 8, 7, 4), (3, 3, 4, 16), strides=(2, 2)),
     dense((N, 9, 10, 5), (2, 4, 5, 9), strides=(3, 2), padding="VALID"),
@@ -85,6 +85,13 @@ CASES = [
     depthwise((1, 3, 20, 9), (1, 9)),
     depthwise((1, 40, 41, 24), (5, 5)),
     Case("Conv2D", convolution(strides=(2, 3), dilations=(3, 2)), [(N, 11, 12, 2), (2, 3, 2, 8)]),
+    Case(DEPTHWISE, with_gradients(convolution(depthwise=True)), [(N, 5, 6, 7), (3, 3, 7, 3)], ("float32", "bfloat16")),
+    Case("Conv2D", convolution(strides=(2, 1)), [(N, 5, 6, 24), (3, 3, 8, 15)]),
+    Case("Conv2D", convolution(dilations=(2, 1)), [(2, 5, 6, 4), (3, 3, 2, 2)]),
+    Case("Conv2D", convolution(strides=(2, 1)), [(2, 5, 6, 4), (3, 3, 1, 8)]),
+    dense((N, 6, 9, 32), (3, 3, 32, 3)),
+    dense((N, 6, 5, 2), (5, 3, 2, 48), strides=(2, 2)),
+    dense((2, 9, 8, 3), (3, 3, 3, 1), padding="VALID"),
     Case("Conv2DBackpropInput", pooled_gradient, [(2, 2, 8, 5), (8,)]),
 ]
 
@@ -95,22 +102,12 @@ def test_matches_eager_tensorflow(case, dtype, known):
 
 
 @pytest.mark.parametrize(
-    ("fn", "kernel", "reason"),
-    [
-        (convolution(depthwise=True), (3, 3, 4, 2), "depth multiplier"),
-        (convolution(), (3, 3, 2, 8), "in groups"),
-    ],
-)
-def test_declines(fn, kernel, reason):
-    check_declined(fn, [whole_numbers((2, 5, 5, 4)), whole_numbers(kernel)], reason)
-
-
-@pytest.mark.parametrize(
     ("fn", "kernel"),
     [
         (with_gradients(convolution(dilations=(2, 2))), (3, 3, 8, 8)),
         (lambda x, k: tf.nn.conv2d_transpose(x, k, x.shape, 1, dilations=2), (3, 3, 8, 8)),
         (convolution(strides=(2, 1), depthwise=True), (3, 3, 8, 1)),
+        (with_gradients(convolution()), (3, 3, 4, 8)),
     ],
 )
 def test_what_tensorflows_own_kernel_rejects_stays_with_it(fn, kernel):

@@ -15,6 +15,7 @@ from tests.grappler.lowering.cases import (
     with_gradients,
     with_neighbours,
 )
+from tf_ipu_ops.ir.dtypes import HALVES
 
 pytestmark = needs_the_pass
 raw = tf.raw_ops
@@ -47,6 +48,8 @@ def sums_with_other_uses(x, y):
 
 
 CASES = [
+    Case("MatMul", with_gradients(matmul()), [(N, 37), (37, 21)], HALVES),
+    Case("Einsum", einsum("abc,adc->abd"), [(N, 3, 300), (N, 5, 300)], HALVES),
     *(Case("MatMul", matmul(), [(N, 13), (13, columns)]) for columns in (1, 3, 16, 50, 64, 131)),
     Case("MatMul", matmul(), [(N, 1), (1, 9)]),
     Case("MatMul", with_gradients(matmul()), [(N, 29), (29, 43)], WIDE),

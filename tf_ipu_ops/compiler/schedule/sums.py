@@ -11,7 +11,7 @@ from typing import Container, Sequence
 from tf_ipu_ops.compiler.costs import Costs
 from tf_ipu_ops.compiler.machine import LINE
 from tf_ipu_ops.ir import dtypes, sizes
-from tf_ipu_ops.ir.formula import cast, placeholder
+from tf_ipu_ops.ir.formula import Expr, cast, placeholder
 from tf_ipu_ops.ir.kernel import (
     Access,
     Buffer,
@@ -25,6 +25,8 @@ from tf_ipu_ops.ir.kernel import (
 )
 from tf_ipu_ops.ir.views import View
 
+_FEW_COLUMNS = 3
+
 
 def arrange(stage: Stage, costs: Costs, steady: Container[Buffer], whole: Container[Buffer]) -> list[Stage]:
     """The sums into the buffers `whole` keep no partial results.
@@ -33,7 +35,8 @@ def arrange(stage: Stage, costs: Costs, steady: Container[Buffer], whole: Contai
     its columns and its terms; or, if it sums over rows, those rows and then the result's.
     """
     if isinstance(stage, Contraction):
-        return _arranged_product(stage, costs, steady, stage.writes[0].buffer not in whole)
+        stage, rest = _along_terms(stage, costs) or (stage, [])
+        return _arranged_product(stage, costs, steady, stage.writes[0].buffer not in whole) + rest
     if isinstance(stage, SegmentReduction):
         return _arranged_segments(stage, costs)
     return [_arranged_reduction(stage, costs) if isinstance(stage, Map) and any(stage.reductions) else stage]
@@ -112,6 +115,41 @@ def _arranged_product(stage: Contraction, costs: Costs, steady: Container[Buffer
     return [stage.reordered([*kept, across, *summed], max(1, len(kept)))]
 
 
+def _along_terms(stage: Contraction, costs: Costs) -> tuple[Contraction, list[Stage]] | None:
+    """A convolution with too few outputs to fill a vector, as one whose lanes each sum their own input channels.
+
+    The stages that follow add the lanes up.
+    """
+    (image, weight), (out,) = stage.reads, stage.writes
+    columns = sizes.product(stage.loops[loop] for loop in stage.kept if weight.varies(loop))
+    terms = costs.many(sizes.product(stage.loops)) // costs.many(columns)
+    if (
+        costs.many(columns) > _FEW_COLUMNS
+        or weight.bounds
+        or not (image.bounds or terms > costs.many(image.buffer.size))
+    ):
+        return None
+    for form in (stage, stage.simplified()):
+        image, lanes = form.reads[0], costs.machine.lanes(out.buffer.dtype)
+        dense = (i for i in form.summed if image.strides[i] == 1 and all(b.strides[i] == 0 for b in image.bounds))
+        loop = max(dense, key=lambda i: sizes.estimate(form.loops[i], 1), default=None)
+        channels = 0 if loop is None else form.loops[loop]
+        if loop is not None and isinstance(channels, int) and channels > 2 * _FEW_COLUMNS:
+            break
+    else:
+        return None
+    width, kept, others = channels if channels % lanes else lanes, form.kept, [i for i in form.summed if i != loop]
+    partial = View.new(out.buffer.dtype, (*(form.loops[i] for i in kept), width))
+    split = form.with_loops(
+        (*partial.shape, channels // width, *(form.loops[i] for i in others)),
+        lambda s: (*(s[i] for i in kept), s[loop], s[loop] * width, *(s[i] for i in others)),
+    )
+    write = partial.access.restrided(lambda strides: (*strides, *[0] * (1 + len(others))))
+    total = form.writes[0].restrided(lambda s: (*(s[i] for i in kept), 0))
+    fold = Stage(partial.shape, (partial.access,), (total,), 0, stage.origin)
+    return dataclasses.replace(split, writes=(write,)), _summed(fold, placeholder(0, partial.dtype), costs)
+
+
 def _count(stage: Stage, x: Access) -> int:
     """How many loops an operand varies along."""
     return sum(map(x.varies, range(len(stage.loops))))
@@ -122,9 +160,15 @@ def _spacing(x: Access, loop: int, costs: Costs) -> int:
 
 
 def _as_maps(stage: Contraction, costs: Costs) -> list[Stage]:
-    (out,), kept, dtype = stage.writes, stage.kept, stage.writes[0].buffer.dtype
-    term = placeholder(0, dtype) * placeholder(1, dtype)
-    if not stage.summed:
+    dtype = stage.writes[0].buffer.dtype
+    return _summed(stage, placeholder(0, dtype) * placeholder(1, dtype), costs)
+
+
+def _summed(stage: Stage, term: Expr, costs: Costs) -> list[Stage]:
+    """Maps that add `term` of the stage's reads up, in float64, into its write."""
+    (out,), dtype = stage.writes, term.dtype
+    kept = [loop for loop, stride in enumerate(out.strides) if stride != 0]
+    if len(kept) == len(stage.loops):
         return [Map(stage.loops, stage.reads, stage.writes, len(stage.loops), stage.origin, (Store((term,)),))]
     total = View.new("float64", [size if loop in kept else 1 for loop, size in enumerate(stage.loops)])
     store = Store((cast(term, "float64"),), "add")

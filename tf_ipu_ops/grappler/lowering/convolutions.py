@@ -15,6 +15,8 @@ from tf_ipu_ops.ir.views import View
 
 _THIN_CHANNELS = 16
 """With fewer, testing each tap against the image's edges would take longer than its products."""
+_FEW_OUTPUTS = 3
+"""With no more, the vectors of a filter's gradient run along the input's channels."""
 
 
 class _Convolution(NamedTuple):
@@ -31,26 +33,47 @@ class _Convolution(NamedTuple):
         is_thin = not self.depthwise and sizes.estimate(x.shape[-1]) < _THIN_CHANNELS
         return (padded_windows if is_thin else windows)(b, x if x.strides[-1] == 1 else b.whole(x), axes)
 
+    def image(self, b: Lowering, x: View) -> View:
+        """With a depth multiplier, each channel is repeated for each of its outputs, so that vectors are full."""
+        x, channels = b.widened(x), self.output_shape[-1]
+        if not self.depthwise or channels == x.shape[-1]:
+            return x
+        repeated = b.reshape(x, (*x.shape, 1)).broadcast((*x.shape, channels // x.shape[-1]))
+        return b.reshape(repeated, (*x.shape[:-1], channels))
+
+    def filter(self, b: Lowering, kernel: View) -> View:
+        kernel = b.widened(kernel)
+        return b.reshape(kernel, (*kernel.shape[:-2], self.output_shape[-1], 1)) if self.depthwise else kernel
+
 
 def _describe(b: Lowering, node: Node, dtype: str, image: Sequence[Dim], kernel: Sequence[Dim]) -> _Convolution:
     require_real(dtype)
     require(len(kernel) == (5 if "3D" in node.op else 4) and not sizes.symbols(kernel), "its filter's shape is unknown")
+    require(0 not in (*image, *kernel), "an operand is empty")
     axes = sliding_axes(b, node, image, kernel[:-2])
     depthwise = node.op.startswith("Depthwise")
     is_dilated = any(axis.dilation > 1 for axis in axes)
     require(node.op == "Conv2D" or not is_dilated, "TensorFlow's own kernel has no dilations on a CPU")
     require(not depthwise or axes[0].stride == axes[1].stride, "TensorFlow's own kernel needs equal strides")
-    require(not depthwise or kernel[-1] == 1, "it has a depth multiplier")
-    # An unknown number of channels could be several groups.
-    require(isinstance(image[-1], sizes.Size) or image[-1] == kernel[-2], "its channels are in groups")
-    equal([image[-1]], [kernel[-2]])
-    return _Convolution(axes, depthwise, (image[0], *(axis.outputs for axis in axes), kernel[-1 - depthwise]))
+    groups = 1 if depthwise or isinstance(image[-1], sizes.Size) else max(1, image[-1] // kernel[-2])  # type: ignore[type-var]
+    require(groups == 1 or node.op == "Conv2D", "TensorFlow's own kernel has no groups on a CPU")
+    require(sizes.divide(kernel[-1], groups), "its outputs do not divide into its groups")
+    equal([image[-1]], [kernel[-2] * groups])
+    outputs = kernel[-1] * (kernel[-2] if depthwise else 1)
+    return _Convolution(axes, depthwise or groups != 1 == kernel[-2], (image[0], *(a.outputs for a in axes), outputs))
 
 
 @rule("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 def convolution(b: Lowering, node: Node, x: View, kernel: View) -> View:
     own = _describe(b, node, x.dtype, x.shape, kernel.shape)
-    return einsum(b, own.equation("nPTc,Tco->nPO"), own.windows(b, x, own.axes), kernel)
+    spread, kernel = own.windows(b, own.image(b, x), own.axes), own.filter(b, kernel)
+    groups = spread.shape[-1] // kernel.shape[-2]
+    if groups == 1:
+        return b.cast(einsum(b, own.equation("nPTc,Tco->nPO"), spread, kernel), x.dtype)
+    spread, kernel = (
+        v.windows(v.rank - 1, groups, v.shape[-1] // groups, v.shape[-1] // groups) for v in (spread, kernel)
+    )
+    return b.cast(b.reshape(einsum(b, own.equation("nPTgc,Tcgo->nPgo"), spread, kernel), own.output_shape), x.dtype)
 
 
 @rule("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
@@ -58,17 +81,22 @@ def filter_gradient(b: Lowering, node: Node, x: View, kernel_shape: View, dy: Vi
     shape = shape_of(kernel_shape)
     own = _describe(b, node, x.dtype, x.shape, shape)
     equal(dy.shape, own.output_shape)
+    image, dy = own.image(b, x), b.widened(dy)
+    if not own.depthwise and sizes.estimate(shape[-1]) <= _FEW_OUTPUTS:
+        total = einsum(b, own.equation("nPTc,nPo->oTc"), padded_windows(b, image, own.axes), dy)
+        return b.cast(total.transpose([*range(1, total.rank), 0]), x.dtype)
     equation = own.equation("nPTc,nPO->Tc" + "o" * (not own.depthwise))
-    return b.reshape(einsum(b, equation, own.windows(b, x, own.axes), dy), shape)
+    return b.cast(b.reshape(einsum(b, equation, own.windows(b, image, own.axes), dy), shape), x.dtype)
 
 
 @rule("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
 def input_gradient(b: Lowering, node: Node, image_shape: View, kernel: View, dy: View) -> View:
     """A convolution of `dy` with the flipped filter; with strides, one for each set of taps in use."""
-    shape = shape_of(image_shape)
-    own = _describe(b, node, dy.dtype, shape, kernel.shape)
+    shape, dtype = shape_of(image_shape), dy.dtype
+    own = _describe(b, node, dtype, shape, kernel.shape)
     equal(dy.shape, own.output_shape)
-    dx = View.new(dy.dtype, shape)
+    kernel, dy = own.filter(b, kernel), b.widened(dy)
+    dx = View.new(dy.dtype, (*shape[:-1], kernel.shape[-2]))
     for pixels, taps, axes in shares(dx, own.axes):
         flipped = kernel
         for i, used in enumerate(taps):
@@ -77,4 +105,5 @@ def input_gradient(b: Lowering, node: Node, image_shape: View, kernel: View, dy:
             b.write(pixels, b.constant(0, dy.dtype))
         else:
             einsum(b, own.equation("nPTO,Tco->nPc"), own.windows(b, dy, axes), flipped, into=pixels)
-    return dx
+    repeats = b.reshape(dx, (*shape, dx.shape[-1] // shape[-1]))
+    return b.cast(b.reshape(b.sum(repeats, [dx.rank]), shape), dtype)

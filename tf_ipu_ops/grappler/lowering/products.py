@@ -6,17 +6,19 @@ import string
 
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, broadcastable, equal, require, rule
+from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.products import einsum
 from tf_ipu_ops.ir.views import View
 
 
 def require_real(dtype: str) -> None:
-    require(dtype in ("float32", "float64"), f"products of {dtype} have no generated code")
+    require(dtype in dtypes.FLOATS, f"products of {dtype} have no generated code")
 
 
 def _product(b: Lowering, equation: str, x: View, y: View) -> View:
+    """The half types are summed in float32, and rounded once."""
     require_real(x.dtype)
-    return einsum(b, equation, x, y)
+    return b.cast(einsum(b, equation, b.widened(x), b.widened(y)), x.dtype)
 
 
 @rule("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Callable, Sequence
 
 from tf_ipu_ops.grappler.graph import Graph, Node, Output
@@ -29,7 +30,8 @@ def _reciprocal_grad(graph: Graph, node: Node) -> Sequence[Node] | None:
 
 _REWRITES: dict[str, Callable[[Graph, Node], Sequence[Node] | None]] = {
     "ReciprocalGrad": _reciprocal_grad,
-    "DepthwiseConvolution": grouped_convolution.rewrite,
+    "DepthwiseConvolution": functools.partial(grouped_convolution.rewrite, depthwise=True),
+    "GroupedConvolution": functools.partial(grouped_convolution.rewrite, depthwise=False),
 }
 """Each returns the new nodes, the last of which takes the old one's place, or None if it does not match."""
 

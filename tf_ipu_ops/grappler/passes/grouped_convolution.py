@@ -154,4 +154,4 @@ class _Replacement:
         return self.nodes[-1].output()
 
     def _reshaped(self, x: Output, shape: Sequence[int]) -> Output:
-        return self._add("Reshape", [x, self._constant(shape)], T=self.node.dtype, Tshape=tf.int32)
+        return self._add("Reshape", [x, self._constant(shape)], T=self.node.dtype, Tshape=tf.int32, _ipu_keep=True)

@@ -39,7 +39,9 @@ def _packed_product(builder: Builder, stage: Contraction, costs: Costs, is_stead
     width, columns = costs.machine.panel(b.dtype), stage.loops[across]
     is_batched = any(b.strides[loop] != 0 for loop in stage.kept[:-1])
     is_weight = a.strides[across] == 0 and b.strides[across] != 0 and stage.summed[0] > across
-    if stage.alone and not is_steady and not is_batched:
+    # Each thread packs the panel that it needs, unless many would hold a copy of the same one.
+    is_shared = isinstance(columns, int) and costs.threads > 4 * sizes.divide_up(columns, width)  # type: ignore[operator]
+    if stage.alone and not is_steady and not is_batched and not is_shared:
         return stage
     is_far = costs.many(b.buffer.bytes) > costs.block_bytes
     panel = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Sequence
 
 from tf_ipu_ops.ir import sizes
@@ -32,10 +33,14 @@ def _is_fixed_map(stage: Stage) -> bool:
     return isinstance(stage, Map) and not sizes.symbols((*stage.loops, *numbers, *limits))
 
 
+_FEW_ELEMENTS = 8192
+
+
 def set_aside(stages: Sequence[Stage], kernel: Kernel, steady: set[Buffer]) -> tuple[list[Stage], dict[Buffer, Kernel]]:
     """The stages that remain, and a kernel for each steady buffer that they use as a weight.
 
     A weight is what a product reads in panels, or what a stage reads many times over, such as a scale for each channel.
+    A large one is kept in one form only, though a gradient may also want it transposed.
     """
     written = writers(stages)
     weights = {
@@ -47,6 +52,7 @@ def set_aside(stages: Sequence[Stage], kernel: Kernel, steady: set[Buffer]) -> t
         if 0 in read.strides or getattr(stage, "panel", None)
     }
     prepared = {}
+    copied: collections.Counter[Buffer] = collections.Counter()
     position = {stage: i for i, stage in enumerate(stages)}
     for buffer in weights:
         own, pending = set(), [buffer]
@@ -59,5 +65,10 @@ def set_aside(stages: Sequence[Stage], kernel: Kernel, steady: set[Buffer]) -> t
         sources = dict.fromkeys(
             read.buffer for stage in ordered for read in stage.reads if read.buffer in kernel.steady
         )
+        largest = max(sources, key=lambda source: sizes.estimate(source.size))
+        size = sizes.estimate(largest.size)
+        if size > _FEW_ELEMENTS and copied[largest] >= size:
+            continue
+        copied[largest] += sizes.estimate(buffer.size)
         prepared[buffer] = Kernel(ordered, [Tensor(x, None) for x in sources], outputs=[Tensor(buffer, None)])
     return live_stages([stage for stage in stages if stage.writes[0].buffer not in prepared], kernel.results), prepared

@@ -9,11 +9,17 @@ import tensorflow as tf
 
 from benchmarks import stopwatch
 
+_filler: list[tf.Tensor] = []
+
 
 def start_counting(threads: int) -> None:
     """Comes before any tensor in a process: TensorFlow's plain allocator keeps no count."""
     os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
     tf.config.threading.set_intra_op_parallelism_threads(threads)
+    # It counts the whole of a hole that is under twice a tensor's size. So its first, small region is filled for good,
+    # and all else comes from one large one.
+    _filler.append(tf.raw_ops.Empty(shape=[3 << 19], dtype=tf.uint8))
+    tf.raw_ops.Empty(shape=[1 << 30], dtype=tf.uint8)
 
 
 def in_tensors() -> float:

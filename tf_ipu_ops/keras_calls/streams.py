@@ -7,8 +7,10 @@ import concurrent.futures
 import threading
 from typing import Any, Callable, Iterator
 
+import numpy as np
 import tensorflow as tf
 
+from tf_ipu_ops import compat
 from tf_ipu_ops.keras_calls.source import Source, SourceIterator
 
 _AHEAD = 4
@@ -57,7 +59,11 @@ class Stream(Source):
 
 
 def _converted(x: Any, spec: tf.TensorSpec) -> tf.Tensor:
-    spec.shape.assert_is_compatible_with(x.shape)
+    sizes = spec.shape.as_list()
+    if len(x.shape) != len(sizes) or any(size not in (None, given) for size, given in zip(sizes, x.shape)):
+        raise ValueError(f"Expected the shape {sizes}. Received: {x.shape}")
+    if type(x) is np.ndarray and x.dtype == spec.dtype.as_numpy_dtype:
+        return compat.eager_constant(x.copy(), None, compat.eager_context())  # Its owner may fill it again.
     return tf.convert_to_tensor(x, spec.dtype)
 
 

@@ -94,6 +94,8 @@ def compare(kernel, machine, trials, rng):
 
     program = compiler.compile(kernel, machine, watch)
     program.overwritten = [x.buffer for x in kernel.inputs if rng.random() < 0.7]
+    for phase in (phase for own in program.schedules for phase in own.phases):
+        assert all(step.stage.divisible >= len(phase.grid) for step in phase.steps), program.text()
     (plan,) = compiler.Program.link([program], launcher.dtype_number)
 
     def run():
@@ -227,3 +229,11 @@ def test_one_row_meets_a_packed_weight(shape, target):
     kernel = b.finish([einsum(b, "ik,kj->ij", x, w)], {})
     kernel.steady.add(w.buffer)
     compare(kernel, compiler.Machine(target), [{}], random.Random(0))
+
+
+def test_a_recomputed_product_is_not_cut_along_its_columns():
+    b = Builder()
+    x, y = b.argument("float32", (64, 4)), b.map(operator.neg, b.argument("float32", (1025, 4)))
+    scores = einsum(b, "ik,jk->ij", x, y)
+    kernel = b.finish([b.map(operator.sub, scores, b.reduce("maximum", scores, [0, 1]))], {})
+    compare(kernel, compiler.Machine(TARGETS[0], l1=1024), [{}], random.Random(0))

@@ -143,6 +143,8 @@ def _inserted(
     own = set(copies.values())
 
     factors = phase.factors
+    for stage in added:
+        factors = rows.common(factors, stage.loops[: stage.divisible])
     copied = writers(stage for stage in stages if stage.writes[0].buffer in own)
     for stage in stages:
         for read in stage.reads:

@@ -237,3 +237,12 @@ def test_a_recomputed_product_is_not_cut_along_its_columns():
     scores = einsum(b, "ik,jk->ij", x, y)
     kernel = b.finish([b.map(operator.sub, scores, b.reduce("maximum", scores, [0, 1]))], {})
     compare(kernel, compiler.Machine(TARGETS[0], l1=1024), [{}], random.Random(0))
+
+
+def test_a_product_that_stands_alone_shares_no_phase_with_a_scalar():
+    b = Builder()
+    scale, x = b.map(operator.neg, b.argument("float32", ())), b.argument("float32", (64,))
+    y = einsum(b, "k,kj->j", x, b.argument("float32", (64, 200), variable=True))
+    kernel = b.finish([b.map(operator.mul, y, scale)], {})
+    kernel.steady.add(kernel.variables[0].buffer)
+    assert "standing alone" in compare(kernel, compiler.Machine(TARGETS[0], l2=8192), [{}], random.Random(0))

@@ -28,6 +28,7 @@ class _Rows(NamedTuple):
     """The bytes of the largest tensor that is cut into these rows."""
     cycles: Dim
     depth: int
+    """Negative for a product that stands alone, which joins no scalars even if it has no rows."""
 
 
 def shared_rows(writer: Stage, write: Access, reader: Stage, read: Access) -> rows.Factors:
@@ -82,12 +83,13 @@ def form_phases(
     def start(stage: Stage) -> _Rows:
         sources = [writer for read in stage.reads for writer, _ in written.get(read.buffer, ())]
         depths[stage] = max((depths[writer] + bool(writer.loops) for writer in sources), default=0)
-        return _Rows(stage.loops[: stage.divisible], widest_bytes([stage], costs), costs.cycles([stage]), depths[stage])
+        depth = -1 if stands_alone(stage) else depths[stage]
+        return _Rows(stage.loops[: stage.divisible], widest_bytes([stage], costs), costs.cycles([stage]), depth)
 
     def join(a: _Rows, b: _Rows, limits: Sequence[rows.Factors]) -> _Rows | None:
         if not a.factors and not b.factors:
             # An early scalar that waited for a late one would split every phase that uses it.
-            return a if a.depth == b.depth else None
+            return a if a.depth == b.depth >= 0 else None
         factors = a.factors
         for limit in {b.factors, *limits}:
             factors = rows.common(factors, limit)

@@ -112,7 +112,11 @@ class Builder:
         return x if x.is_whole else self.once(("whole", x), lambda: self.copy(x))
 
     def reshape(self, x: View, shape: Sequence[Dim]) -> View:
-        return x.reshape(shape) or View.whole(self.whole(x).buffer, shape)
+        """Known integers stay known, since they may be a shape."""
+        view = x.reshape(shape)
+        if view is None and x.dtype in dtypes.INTEGERS and x.known is not None:
+            return View.whole(self.constant(x.known, x.dtype).buffer, shape)
+        return view or View.whole(self.whole(x).buffer, shape)
 
     def concat(self, parts: Sequence[View], axis: int) -> View:
         shape = list(parts[0].shape)

@@ -174,8 +174,10 @@ def _contraction(stage: Contraction, state: State) -> None:
     if stage.panel:
         width, pitch = stage.panel[0], state.size(stage.panel[1])
         shift = state.along(stage.kept[-1], loops) // width * (pitch - width)
-    factors = [x.astype(float) for x in (state.read(a, loops), state.read(b, loops, shift))]
-    letters, counts = string.ascii_letters[: len(loops)], state.shape(loops)
+    factors, counts = [state.read(a, loops), state.read(b, loops, shift)], state.shape(loops)
+    if stage.paired:
+        factors = [(x[..., None].view(np.uint16).astype(np.uint32) << 16).view(np.float32) for x in factors]
+    factors, letters = [x.astype(float) for x in factors], string.ascii_letters[: len(loops) + 1]
     labels = ["".join(letter for letter, n in zip(letters, x.shape) if n != 1) for x in factors]
     kept = "".join(letters[loop] for loop in stage.kept if letters[loop] in "".join(labels))
     total = np.einsum(f"{','.join(labels)}->{kept}", *(x.squeeze() for x in factors), optimize=True)

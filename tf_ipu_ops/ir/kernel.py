@@ -181,6 +181,8 @@ class Contraction(Stage):
     """If read 1 is packed: its columns come in panels of this width, which start this far apart."""
     run_terms: int = 1024
     """The most terms that it adds one after another, as rounding error grows with their number."""
+    paired: bool = False
+    """Whether each float32 of its factors holds the bits of two bfloat16 terms."""
     alone: bool = False
     """Whether it is a phase of its own, in which threads share out its columns as well as its rows."""
 

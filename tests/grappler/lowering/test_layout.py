@@ -21,6 +21,7 @@ raw = tf.raw_ops
 SIZES = ("float32", "float64", "bfloat16", "int8")  # One dtype of each width.
 
 CASES = [
+    Case("Tile Sum", with_gradients(lambda x: tf.repeat(x, 2, 1)), [(N, 3, 5)]),
     Case("Snapshot", lambda x: raw.Snapshot(input=x), [(N, 7)]),
     Case("Reshape", lambda x: tf.reshape(x, [-1, 3, 2]), [(N, 12)]),
     Case("Reshape Transpose", lambda x: tf.reshape(tf.transpose(x, [0, 2, 1]), [-1, 5]), [(N, 5, 6)]),

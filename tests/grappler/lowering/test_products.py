@@ -15,6 +15,7 @@ from tests.grappler.lowering.cases import (
     with_gradients,
     with_neighbours,
 )
+from tf_ipu_ops.compiler.target import Target
 from tf_ipu_ops.ir.dtypes import HALVES
 
 pytestmark = needs_the_pass
@@ -48,6 +49,8 @@ def sums_with_other_uses(x, y):
 
 
 CASES = [
+    Case("MatMul", with_gradients(matmul()), [(N, 38), (38, 70)], ("bfloat16",)),
+    Case("MatMul", with_gradients(lambda x, y: tf.transpose(x)[2:] @ y[:, 1:]), [(600, 42), (600, 521)], ("bfloat16",)),
     Case("MatMul", with_gradients(matmul()), [(N, 37), (37, 21)], HALVES),
     Case("Einsum", einsum("abc,adc->abd"), [(N, 3, 300), (N, 5, 300)], HALVES),
     *(Case("MatMul", matmul(), [(N, 13), (13, columns)]) for columns in (1, 3, 16, 50, 64, 131)),
@@ -101,3 +104,9 @@ def test_a_long_sum_of_products_is_as_accurate_as_tensorflows(terms, declared):
 )
 def test_declines(fn, dtype, reason):
     check_declined(fn, [whole_numbers((3, 3), dtype)] * 2, reason)
+
+
+def test_a_large_bfloat16_product_is_left_to_a_matrix_unit(monkeypatch):
+    has = Target.has
+    monkeypatch.setattr(Target, "has", lambda self, feature: feature == "amx-bf16" or has(self, feature))
+    check_declined(matmul(), [whole_numbers((256, 256), "bfloat16")] * 2, "matrix unit")

@@ -238,6 +238,10 @@ class Function:
             value = self.splat(self.element(pointer), kind, lanes)
         elif stride == "1" and not (mask or moves):
             value = body.value(f"load {vector}, ptr {pointer.address}, align 1")
+        elif stride == "2" and not (mask or moves):  # Two loads that overlap, so as to end at the last element.
+            starts = (pointer, self.advance(pointer, lanes - 1, "1"))
+            first, second = (body.value(f"load {vector}, ptr {start.address}, align 1") for start in starts)
+            value = self.shuffle(first, second, vector, [2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
         else:
             name, address = self._masked("load", "gather", pointer, stride, lanes, moves)
             ones = llvm.splat_constant(1, "uint8" if dtype == "bool" else dtype, lanes)

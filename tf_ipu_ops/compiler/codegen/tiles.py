@@ -206,6 +206,10 @@ class _Tile:
 
     def _fma(self, *operands: str) -> str:
         tiles = self.tiles
+        if tiles.stage.paired:
+            body, pairs = self.function.body, f"<{2 * tiles.lanes} x bfloat>"
+            factors = ((pairs, body.value(f"bitcast {tiles.kind} {x} to {pairs}")) for x in operands[1::-1])
+            return body.call(tiles.kind, "llvm.x86.avx512bf16.dpbf16ps.512", (tiles.kind, operands[2]), *factors)
         name = f"llvm.fma.v{tiles.lanes}f{8 * dtypes.ITEMSIZE[tiles.dtype]}"
         return self.function.body.call(tiles.kind, name, *((tiles.kind, x) for x in operands))
 

@@ -15,6 +15,7 @@ from tf_ipu_ops.compiler.schedule import (
     epilogues,
     loop_fusion,
     packing,
+    pairing,
     phases,
     preparation,
     recompute,
@@ -79,6 +80,8 @@ def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Sc
     steady = preparation.steady_buffers(stages, kernel)
     whole = {stage.writes[0].buffer for stage in stages if isinstance(stage, Contraction) and stage.origin in uncut}
     stages = [part for stage in stages for part in sums.arrange(stage, costs, steady, whole)]
+    stages = pairing.pair_terms(stages, costs, kernel.results)
+    steady |= preparation.steady_buffers(stages, kernel)
     announce(watch, "arranging sums", kernel, stages)
     stages = epilogues.fuse_epilogues(stages, kernel.results | whole)
     announce(watch, "fusing epilogues", kernel, stages)

@@ -19,11 +19,12 @@ from tf_ipu_ops.grappler.lowering.context import Unequal, binding
 from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.formula import FormulaError
-from tf_ipu_ops.ir.kernel import Stage
+from tf_ipu_ops.ir.kernel import Contraction, Stage
 from tf_ipu_ops.ir.sizes import Dim, Symbol
 from tf_ipu_ops.ir.views import View
 
 PASSES_ON = ("Enter", "Exit", "Switch", "Merge", "Identity")
+_MATRIX_UNIT_PRODUCTS = 1 << 24
 
 
 @dataclasses.dataclass
@@ -39,9 +40,9 @@ class Analysis:
     """An estimate of what its `stages` take."""
 
 
-def analyze(graph: Graph) -> Analysis:
+def analyze(graph: Graph, has_matrix_unit: bool = False) -> Analysis:
     """Also refines the `types` of every node."""
-    inference = _Inference(Analysis(graph.consumers(), find_branches(graph)))
+    inference = _Inference(Analysis(graph.consumers(), find_branches(graph)), has_matrix_unit)
     for node in graph:
         inference.visit(node)
     for node in graph:
@@ -50,8 +51,8 @@ def analyze(graph: Graph) -> Analysis:
 
 
 class _Inference:
-    def __init__(self, analysis: Analysis) -> None:
-        self.analysis = analysis
+    def __init__(self, analysis: Analysis, has_matrix_unit: bool) -> None:
+        self.analysis, self.has_matrix_unit = analysis, has_matrix_unit
         self.bindings: dict[Symbol, Dim] = {}
         self.list_elements: dict[Node, TensorType] = {}
         self.seen: dict[Hashable, Node] = {}
@@ -93,6 +94,10 @@ class _Inference:
                 break
             except Unequal as unequal:
                 self._equate(*unequal.sizes)
+        if self.has_matrix_unit and any(x.dtype == "bfloat16" for x in results):
+            products = (sizes.product(stage.loops) for stage in b.kernel.stages if isinstance(stage, Contraction))
+            if sizes.estimate(sum(products)) >= _MATRIX_UNIT_PRODUCTS:
+                raise Declined("TensorFlow runs a bfloat16 product of this size on the processor's matrix unit")
         values = [x.known for x in results]
         if any(value is None and x.size == 0 for x, value in zip(results, values)):
             raise Declined("its result is empty")

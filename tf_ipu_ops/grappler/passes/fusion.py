@@ -49,7 +49,8 @@ class KernelNode(Node):
 
 
 def fuse(graph: Graph, options: Options, record: Record) -> None:
-    analysis = inference.analyze(graph)
+    host = compiler.host(graph.threads)
+    analysis = inference.analyze(graph, host.target.has("amx-bf16"))
     regions.hoist_constants_controls(graph, analysis)
     if options is PACKAGE_OPS_ONLY:
         analysis.stages = {node: stages for node, stages in analysis.stages.items() if isinstance(node, MarkedNode)}
@@ -61,7 +62,7 @@ def fuse(graph: Graph, options: Options, record: Record) -> None:
 
     kernels: dict[Node, Node] = {}
     outputs: dict[Output, Output] = {}
-    weights, host = Weights(graph), compiler.host(graph.threads)
+    weights = Weights(graph)
     for members in found:
         try:
             costs.require_gain(members, analysis)

@@ -15,6 +15,7 @@ import tensorflow as tf
 from tests.grappler import random_graphs
 from tests.grappler.harness import Optimized, assert_same, bits, stock_rewriting, to_array
 from tests.grappler.random_graphs import broadcasts
+from tests.grappler.random_graphs.helpers import TooSmall
 from tests.grappler.random_graphs.noise import Noise
 from tests.grappler.random_graphs.program import Kind
 from tests.grappler.random_graphs.writer import LARGEST_VALUE
@@ -101,6 +102,9 @@ class _Comparison:
         before = bits([arguments, self.program.starts])
         try:
             values, expected = self._eager(self.function, arguments)
+        except TooSmall:
+            tally["calls that are invalid"] += 1
+            return
         except _ERRORS:
             assert tally["calls"] > 1, "The program fails for the shapes that it was written for."
             tally["calls that are invalid"] += 1
@@ -143,10 +147,8 @@ class _Comparison:
                 lambda: self._traced(self.function, decorator=tf.function),
                 lambda: self._eager(self.function, arguments),
             )
-            is_open = not all(spec.shape.is_fully_defined() for spec in self.program.signature)
-            joins = is_open and "tf.concat" in self.program.source
-            assert stretched or joins, f"{fallbacks} kernels fell back {what}."
-            self.tally["fallbacks for a broadcast" if stretched else "fallbacks for joined unknown sizes"] += 1
+            assert stretched, f"{fallbacks} kernels fell back {what}."
+            self.tally[f"fallbacks for a 1 stretched to {'an unknown' if None in stretched else 'a known'} size"] += 1
 
     def _check_values(self, arguments, results, expected, what):
         """A value that differs must be within the reach of rounding, or the very value that graph mode gives."""
@@ -185,22 +187,29 @@ def _cause(error):
 
 
 def _shapes(program, rng):
-    """The arguments' shapes as written; with other unknown sizes; and with one of those 1 or 0 in some arguments."""
+    """The arguments' shapes as written; with one, and with all unknown sizes changed; and with sizes of 1 or 0."""
     written = [x.shape for x in program.arguments]
-    yield written
     declared = [spec.shape if spec.shape.rank is not None else shape for spec, shape in zip(program.signature, written)]
     unknown = sorted({n for shape, own in zip(written, declared) for n, size in zip(shape, own) if size is None})
-    if not unknown:
-        return
-    fewest = int("conv2d" in program.source)  # Eager oneDNN gives an empty batch's convolution the wrong shape.
-    for new, share in ((rng.choice([1, 2, 3, 9, 37]), 1), (rng.choice([fewest, 1, 1]), rng.choice([0.5, 1]))):
-        old = rng.choice(unknown)
-        changes = [rng.random() < share for _ in written]
-        new = min(new, 2 * old + 1)
-        yield [
-            tuple(new if changed and size is None and n == old else n for n, size in zip(shape, own))
-            for shape, own, changed in zip(written, declared, changes)
+
+    def changed(sizes, share=1):
+        """`sizes` maps written sizes to new ones, for that `share` of the arguments."""
+        taking = [rng.random() < share for _ in written]
+        return [
+            tuple(min(sizes.get(n, n), 2 * n + 1) if takes and size is None else n for n, size in zip(shape, own))
+            for shape, own, takes in zip(written, declared, taking)
         ]
+
+    found = [written]
+    if unknown:
+        fewest = int("2d(" in program.source)  # Eager oneDNN gives an empty batch's convolution the wrong shape.
+        found += [
+            changed({rng.choice(unknown): rng.choice([1, 2, 3, 9, 37])}),
+            changed({n: rng.choice([1, 2, 3, 4, 9, 37, n + 1]) for n in unknown}),
+            changed(dict.fromkeys(unknown, 1)),
+            changed({rng.choice(unknown): rng.choice([fewest, 1, 1])}, rng.choice([0.5, 1])),
+        ]
+    return dict.fromkeys(map(tuple, found))
 
 
 def _is_in_range(x):

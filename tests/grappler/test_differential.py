@@ -58,7 +58,14 @@ def test_a_fallback_is_a_failure(monkeypatch):
 
 def test_a_fallback_is_forgiven_where_an_unknown_size_is_stretched_to_another():
     tally = differential.compare(program("x * tf.boolean_mask(x, tf.range(tf.size(x)) < 1) + x", declared=(None,)))
-    assert tally["fallbacks for a broadcast"] > 0
+    assert tally["fallbacks for a 1 stretched to an unknown size"] > 0
+
+
+@pytest.mark.xfail(strict=True, reason="An unknown size that meets a known one is taken to equal it.")
+def test_an_unknown_size_that_is_stretched_to_a_known_one_runs_on_its_kernel():
+    optimized = Optimized(lambda x: x * tf.range(8.0) + 1, [tf.TensorSpec([None])])
+    optimized(tf.ones([1]))
+    assert optimized.fallbacks == 0
 
 
 def test_skipped_comparisons_are_counted():

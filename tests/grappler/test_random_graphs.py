@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from tests.grappler import differential
 from tests.grappler.harness import needs_the_pass
+from tests.grappler.random_graphs import open_sizes
 
 pytestmark = [needs_the_pass, pytest.mark.hypothesis]
 SEEDS = st.integers(0, 2**32)
@@ -34,7 +35,8 @@ def check_many(share, **strategies):
     """Checks that `share` of the profile's number of programs, and then that few comparisons were skipped."""
     tally = collections.Counter()
 
-    @hypothesis.settings(max_examples=round(share * hypothesis.settings().max_examples))
+    # A smaller seed is no simpler, so there is little to shrink. Fewer `steps` give the start of the same program.
+    @hypothesis.settings(max_examples=round(share * hypothesis.settings().max_examples), phases=["generate"])
     @hypothesis.given(st.fixed_dictionaries({"seed": SEEDS, "with_grappler": st.booleans(), **strategies}))
     def check(case):
         options = case.pop("options", {})
@@ -45,11 +47,16 @@ def check_many(share, **strategies):
 
 
 def test_with_the_default_options():
-    check_many(1, steps=st.integers(3, 24))
+    check_many(0.8, steps=st.integers(3, 24))
 
 
 def test_with_any_options():
     check_many(0.5, steps=st.integers(3, 12), options=OPTIONS)
+
+
+def test_with_open_sizes():
+    names = " ".join(step.__name__ for step in open_sizes.STEPS)
+    check_many(0.5, steps=st.integers(1, 4), only=st.just(f"{names} binary reduce reshape"))
 
 
 def test_with_1_to_64_threads():

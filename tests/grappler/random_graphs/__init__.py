@@ -6,7 +6,7 @@ import random
 
 import tensorflow as tf
 
-from tests.grappler.random_graphs import control_flow, elementwise, layout, state, sums
+from tests.grappler.random_graphs import control_flow, elementwise, layout, open_sizes, state, sums
 from tests.grappler.random_graphs.program import NUMBERS
 from tests.grappler.random_graphs.writer import Writer
 
@@ -19,6 +19,7 @@ STEPS = [
     *(state.gradient, state.gradient, state.assign, state.assign, state.read),
     *(control_flow.control_edge, control_flow.cond, control_flow.while_loop, control_flow.nest, control_flow.nest),
     *(control_flow.recurrence, control_flow.ragged_list, control_flow.growing_list),
+    *open_sizes.STEPS,
 ]
 
 

@@ -31,7 +31,8 @@ def cond(w):
     (first, y), (second, z) = _body(w, x), _body(w, x)
     fit = [v for v in w.program.variables if (v.shape, v.dtype, v.kind) == (x.shape, x.dtype, max(x.kind, v.kind))]
     if w.chance(0.5) and (fit or x.kind <= w.argument_kind or x.dtype not in FLOATS):
-        first = f"({fit[0] if fit else w.variable(x.shape, x.dtype)}.assign(-{x}), {first})[1]"
+        # Without the reshape, TensorFlow infers the variable's shape for `x`, even where the other branch is taken.
+        first = f"({fit[0] if fit else w.variable(x.shape, x.dtype)}.assign(tf.reshape(-{x}, {x.shape})), {first})[1]"
     text = f"tf.cond({_predicate(test)}, lambda: {first.format(x)}, lambda: {second.format(x)})"
     w.define(off_the_tape(w, text, w.chance(0.6)), [x, y, z], kinked=True)
 
@@ -99,7 +100,7 @@ def growing_list(w):
     x, count = w.pick(WIDE, ranks=(1, 2, 3)), w.rng.randint(1, 3)
     require(math.prod(x.shape) * 2**count <= MOST_ELEMENTS)
     step = w.rng.choice([f"tf.concat([h, h * 2], {w.axis(x)})", f"tf.pad(-h, {[[1, 0]] * x.rank})", "1 - h"])
-    array = f"history(lambda h: {step}, {x}, {count}, {count})"
+    array = f"history(lambda h: {step}, {x}, {count}, {w.rng.choice([count, count, f'opaque({count})'])})"
     y = w.define(f"tf.ensure_shape({array}.read({w.rng.randrange(count)}), {[None] * x.rank})", [x])
     if w.chance(0.7):
         gradient(w, y, [x])

@@ -34,6 +34,16 @@ def nested(block):
     return block() if tf.executing_eagerly() else tf.function(block, autograph=False)()
 
 
+class TooSmall(ValueError):
+    """An image has no room for one window. oneDNN then gives wrong shapes or crashes, also without the pass."""
+
+
+def room_for(sides, images):
+    if tf.executing_eagerly() and any(size < side for size, side in zip(images.shape[1:], sides)):
+        raise TooSmall
+    return images
+
+
 def far_apart(dtype):
     """Magnitudes on both sides of every integer type's limits. There are enough to leave a cast no scalar tail."""
     exponents = np.linspace(0, 15 if dtype == "float16" else 66, 64)
@@ -59,5 +69,5 @@ def history(step, x, count, trips):
     return tf.while_loop(lambda i, *_: i < trips, body, (0, array, x), tuple(shapes))[1]
 
 
-_HELPERS = (after, opaque, one_trip, unrecorded, nested, far_apart, listed, history, whole_numbers)
+_HELPERS = (after, opaque, one_trip, unrecorded, nested, room_for, far_apart, listed, history, whole_numbers)
 GLOBALS = {"tf": tf, **{helper.__name__: helper for helper in _HELPERS}}

@@ -8,11 +8,11 @@ from tests.grappler.random_graphs.writer import require
 _CONTROL_FLOW = ("tf.cond", "tf.while", "tf.scan", "history")
 
 
-def gradient(w, y=None, sources=()):
+def gradient(w, y=None, sources=(), dy=None):
     """`y` need not depend on the `sources` that are given."""
     require(not w.depth)
     y = y or w.pick(WIDE)
-    dy = w.operand(y.shape, y.dtype)
+    dy = dy or w.operand(y.shape, y.dtype)
     require(y.smooth)
     sources = list(dict.fromkeys(sources)) or _some_sources(w, y)
     name = f"g{len(w.program.lines)}"

@@ -63,7 +63,8 @@ def convolution(w):
     taps = [w.rng.randint(1, min(4, size)) for size in x.shape[1:3]]
     kernel = w.operand([*taps, x.shape[3], 1 if depthwise else w.rng.choice([8, 9, 16, 35])], x.dtype)
     settings = f"[1, {stride}, {stride}, 1], {w.rng.choice(['SAME', 'VALID'])!r}"
-    y = w.define(f"tf.nn.{'depthwise_' * depthwise}conv2d({x}, {kernel}, {settings})", [x, kernel], sums=True)
+    text = f"tf.nn.{'depthwise_' * depthwise}conv2d(room_for({taps}, {x}), {kernel}, {settings})"
+    y = w.define(text, [x, kernel], sums=True)
     if w.chance(0.4):
         gradient(w, y)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from typing import NamedTuple, Sequence
 
 from tf_ipu_ops.compiler.costs import CHUNK_CYCLES, CHUNKS_PER_THREAD, REUSE_ROWS, Costs
@@ -131,7 +132,7 @@ def _in_rows(phase: Phase, private: Sequence[Buffer], costs: Costs) -> BlockedPh
     partial_bytes = sum(total.bytes for total in totals)
     worthwhile = minimum(count, cycles // CHUNK_CYCLES)
     # Each chunk costs a pass over the partial results, so there are only as many as the work dwarfs.
-    most = minimum(CHUNKS_PER_THREAD, costs.small_bytes // partial_bytes) if totals else CHUNKS_PER_THREAD
+    most = minimum(2 * CHUNKS_PER_THREAD // costs.threads, costs.small_bytes // partial_bytes) if totals else CHUNKS_PER_THREAD
     each = minimum(worthwhile // (4 * costs.threads), count // (block * costs.threads), most)
     chunks = maximum(1, minimum(worthwhile, costs.threads * maximum(1, each))) if costs.threads > 1 else 1
     conditions: list[Dim] = []
@@ -172,9 +173,13 @@ def _in_panels(stage: Contraction, costs: Costs) -> BlockedPhase:
     tile = machine.tile_rows(machine.tile_vectors)
     cached = divide_up(stage.reads[0].buffer.bytes, costs.resident_bytes)
     wanted = maximum(cached, divide_up(CHUNKS_PER_THREAD // 2 * threads, panels))
-    needed = minimum(divide_up(threads, panels), count * height // tile)
     unit = divide_up(tile, height)
-    slabs = maximum(1, minimum(maximum(needed, minimum(wanted, count * height // reuse)), count // unit))
+    slabs = maximum(1, minimum(wanted, count * height // reuse))
+    if isinstance(panels, int) and panels < CHUNKS_PER_THREAD // 2 * threads:
+        # So few pieces must come out even among the threads, if that leaves a slab a few tiles.
+        even = threads // math.gcd(threads, panels)
+        slabs = maximum(slabs, minimum(divide_up(slabs, even) * even, count * height // (2 * tile)))
+    slabs = maximum(1, minimum(maximum(slabs, threads // panels), count // unit))
     batches = sizes.product(size for size, stride in zip(grid, stage.reads[1].strides) if stride != 0)
     if sizes.at_least(batches, 4 * threads):  # Each slab then reads its weight from start to end.
         unit, slabs = count // batches, batches

@@ -69,14 +69,12 @@ def _should_stand_alone(stage: Contraction, costs: Costs, is_parameter: bool) ->
     weight = sizes.product(size for size, stride in list(zip(stage.loops, b.strides))[first:] if stride != 0)
     if costs.many(weight) * dtypes.ITEMSIZE[b.buffer.dtype] > costs.resident_bytes:
         return True
-    is_short = costs.few(sizes.product(stage.loops[:across])) < costs.threads * REUSE_ROWS // 2
+    # With few rows, each thread would read all of the weight to do little with it.
+    enough = REUSE_ROWS // 2 if costs.many(b.buffer.bytes) > costs.small_bytes else REUSE_ROWS // 8
+    is_short = costs.few(sizes.product(stage.loops[:across])) < costs.threads * enough
     is_wide = costs.few(stage.loops[across]) > costs.machine.panel(b.buffer.dtype)
-    return (
-        is_parameter
-        and is_short
-        and is_wide
-        and costs.few(costs.cycles([stage])) > CHUNK_CYCLES * costs.threads > CHUNK_CYCLES
-    )
+    is_shared = costs.threads > 1 and costs.few(costs.cycles([stage])) > CHUNK_CYCLES * min(costs.threads, 4)
+    return is_parameter and is_short and is_wide and is_shared
 
 
 def _in_panels(

@@ -120,6 +120,8 @@ class _Inference:
             node.types[1] = _refined(node.types[1], self.list_elements[_origin(node.inputs[0])], keeps_values=True)
         elif node.op in PASSES_ON and node not in self.analysis.constants:
             source = carried(node).type
+            if node.op == "Switch" and node.inputs[1].node.op != "LoopCond" and source.shape is not None:
+                node.types = [TensorType(source.dtype)] * 2  # TensorFlow takes what one branch needs for a fact in all.
             for i in range(2 if node.op == "Switch" else 1):
                 node.types[i] = _refined(node.types[i], source, keeps_values=node.op != "Merge" or is_invariant(node))
 

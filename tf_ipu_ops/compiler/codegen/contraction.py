@@ -10,7 +10,7 @@ from typing import Sequence
 
 from tf_ipu_ops.compiler import emit, llvm
 from tf_ipu_ops.compiler.codegen.function import COLUMNS, ROWS, Function, Pointer
-from tf_ipu_ops.compiler.codegen.tiles import Masks, Pointers, Tiles
+from tf_ipu_ops.compiler.codegen.tiles import FAR_TERMS, Masks, Pointers, Tiles
 from tf_ipu_ops.compiler.schedule.streams import Stream
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import Buffer, Contraction
@@ -43,7 +43,7 @@ class _Product:
 
     def _runs(self) -> tuple[int, int]:
         """Which of the summed loops is cut into runs, or -1, and how many of its iterations make one."""
-        terms, most = 1, self.stage.run_terms
+        terms, most = 1, min(self.stage.run_terms, FAR_TERMS) if self.tiles.is_far else self.stage.run_terms
         for depth, loop in reversed(list(enumerate(self.tiles.summed))):
             size = self.stage.loops[loop]
             trips = sizes.estimate(size, sizes.TYPICAL if sizes.symbols([size]) == sizes.symbols([ROWS]) else 2 * most)

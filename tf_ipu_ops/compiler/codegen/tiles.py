@@ -8,6 +8,7 @@ from tf_ipu_ops.compiler import llvm
 from tf_ipu_ops.compiler.codegen.function import Function, Pointer, itemsize
 from tf_ipu_ops.compiler.codegen.prefetch import Prefetcher
 from tf_ipu_ops.compiler.costs import REUSE_ROWS
+from tf_ipu_ops.compiler.machine import LINE
 from tf_ipu_ops.compiler.schedule.streams import Stream
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.kernel import Contraction
@@ -16,6 +17,8 @@ from tf_ipu_ops.ir.sizes import Dim
 Pointers = List[Pointer]
 Masks = Sequence[Optional[str]]
 """For each vector of a tile, the lanes that hold columns, or None if all do."""
+FAR_TERMS = 128
+"""The length of a run whose terms each lie on a line of their own, in few of the cache's sets."""
 
 
 class Tiles:
@@ -39,6 +42,7 @@ class Tiles:
             self.down = [loop for loop in kept if b.strides[loop] == 0]
         self.others = [loop for loop in kept if loop not in self.down]
         self.slides = self._slide()
+        self.is_far = stage.alone and len(self.summed) == 1 and sizes.estimate(a.strides[self.summed[0]]) >= LINE
         self.vectors = machine.tile_vectors // (2 if self.slides else 1)
         inner = (self.across, *self.down, *self.summed[-1:])
         self.strides = [
@@ -184,6 +188,8 @@ class _Tile:
                         if (line[i], i) not in known:
                             known[line[i], i] = function.advance(line[i], index, tiles.strides[i][loop])
                         line[i] = known[line[i], i]
+                if tiles.is_far and self.height > 1:  # The processor does not see the next run coming.
+                    function.prefetch(function.advance(moved[-1][0], FAR_TERMS, tiles.strides[0][loop]).address)
                 return self._level(depth + 1, moved, so_far)
 
             return function.loop("0", stop, 1, [(tiles.kind, total) for total in totals], iteration)

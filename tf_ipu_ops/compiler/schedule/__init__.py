@@ -92,7 +92,7 @@ def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Sc
     announce(watch, "ordering products", kernel, stages, prepared)
     wide = recompute.wide_values(stages, {*steady, *(variable.buffer for variable in kernel.variables)})
     found = phases.form_phases(stages, costs, waits, wide)
-    found = phases.in_order(recompute.recompute_cheap_values(found, stages, kernel, wide), kernel, waits)
+    found = phases.in_order(recompute.recompute_cheap_values(found, stages, kernel, wide, costs), kernel, waits)
     announce(watch, "forming phases", kernel, (stage for phase in found for stage in phase.stages), prepared)
     shared_sums.share_accumulators(found, kernel)
     loop_fusion.fuse_loops(found, kernel)

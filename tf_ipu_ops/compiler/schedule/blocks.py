@@ -94,7 +94,7 @@ def _grid(phase: Phase, widest: Dim, cycles: Dim, costs: Costs) -> rows.Factors:
         row_bytes, row_cycles = (costs.many(x) // costs.many(count) for x in (widest, cycles))
         if row_bytes <= costs.machine.l1 and row_cycles <= 3 * CHUNK_CYCLES:
             break
-        if products and (costs.is_balanced(count) or not isinstance(count, int)):
+        if products and (costs.is_balanced(count) or (rank > 1 and not isinstance(count, int))):
             is_line = rank == len(phase.factors) - 1 > 1 and any(stage.reads[0].bounds for stage in products)
             if costs.many(inner) <= REUSE_ROWS + REUSE_ROWS // 4 or is_line:
                 break
@@ -132,7 +132,11 @@ def _in_rows(phase: Phase, private: Sequence[Buffer], costs: Costs) -> BlockedPh
     partial_bytes = sum(total.bytes for total in totals)
     worthwhile = minimum(count, cycles // CHUNK_CYCLES)
     # Each chunk costs a pass over the partial results, so there are only as many as the work dwarfs.
-    most = minimum(2 * CHUNKS_PER_THREAD // costs.threads, costs.small_bytes // partial_bytes) if totals else CHUNKS_PER_THREAD
+    most = (
+        minimum(2 * CHUNKS_PER_THREAD // costs.threads, costs.small_bytes // partial_bytes)
+        if totals
+        else CHUNKS_PER_THREAD
+    )
     each = minimum(worthwhile // (4 * costs.threads), count // (block * costs.threads), most)
     chunks = maximum(1, minimum(worthwhile, costs.threads * maximum(1, each))) if costs.threads > 1 else 1
     conditions: list[Dim] = []
@@ -142,6 +146,10 @@ def _in_rows(phase: Phase, private: Sequence[Buffer], costs: Costs) -> BlockedPh
         most_slabs = maximum(2, touched // (4 * partial_bytes))
         chunks = minimum(chunks, most_slabs)
         conditions.append(maximum(costs.resident_bytes - partial_bytes, most_slabs - 4 * costs.threads))
+        if any(isinstance(step.stage, Contraction) and step.partial[0] for step in steps):
+            conditions.append(
+                sum(buffer.bytes for buffer in private) - 4 * partial_bytes
+            )  # Enough rows to pay for them.
     if any(sizes.product(stage.loops[: stage.divisible]) != count for stage in stages) or rank < len(phase.factors):
         conditions.append(costs.resident_bytes - row_bytes)
         if not sizes.at_least(CHUNK_CYCLES, cycles // count):

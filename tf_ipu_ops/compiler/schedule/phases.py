@@ -63,6 +63,13 @@ def stands_alone(stage: Stage) -> bool:
     return isinstance(stage, Contraction) and stage.alone
 
 
+def may_coarsen(count: Dim, widest: Dim, cycles: Dim, costs: Costs) -> bool:
+    """Whether so few rows are each small enough for the cache, and together enough for the threads."""
+    row_bytes, row_cycles = (costs.many(x) // costs.many(count) for x in (widest, cycles))
+    is_light = row_cycles <= CHUNK_CYCLES or (row_bytes <= costs.block_bytes and not isinstance(count, int))
+    return row_bytes <= costs.resident_bytes and (is_light or costs.is_balanced(count))
+
+
 def form_phases(
     stages: Sequence[Stage], costs: Costs, waits: Mapping[Stage, Sequence[Stage]], wide: Container[Buffer]
 ) -> list[Phase]:
@@ -96,12 +103,9 @@ def form_phases(
         if not factors:
             return None
         count, widest = sizes.product(factors), max(a.widest, b.widest, key=costs.many)
-        if not count == sizes.product(a.factors) == sizes.product(b.factors):
-            row_bytes, row_cycles = (costs.many(x) // costs.many(count) for x in (widest, a.cycles + b.cycles))
-            # Rows of one product share its weights, so their number is no measure of their size.
-            is_light = row_cycles <= CHUNK_CYCLES or (row_bytes <= costs.block_bytes and not isinstance(count, int))
-            if row_bytes > costs.resident_bytes or not (is_light or costs.is_balanced(count)):
-                return None
+        is_coarser = not count == sizes.product(a.factors) == sizes.product(b.factors)
+        if is_coarser and not may_coarsen(count, widest, a.cycles + b.cycles, costs):
+            return None
         return _Rows(factors, widest, a.cycles + b.cycles, 0)
 
     position = {stage: i for i, stage in enumerate(stages)}

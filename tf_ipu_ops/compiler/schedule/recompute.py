@@ -5,9 +5,16 @@ from __future__ import annotations
 import dataclasses
 from typing import Container, Sequence
 
-from tf_ipu_ops.compiler.costs import STORE_COST
+from tf_ipu_ops.compiler.costs import STORE_COST, Costs
 from tf_ipu_ops.compiler.schedule import rows
-from tf_ipu_ops.compiler.schedule.phases import Phase, in_dependency_order, shared_rows, stands_alone
+from tf_ipu_ops.compiler.schedule.phases import (
+    Phase,
+    in_dependency_order,
+    may_coarsen,
+    shared_rows,
+    stands_alone,
+    widest_bytes,
+)
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import Access, Buffer, Contraction, Kernel, Map, Stage, live_stages, writers
 
@@ -19,7 +26,7 @@ _SMALL_RATIO = 4
 
 
 def recompute_cheap_values(
-    phases: Sequence[Phase], stages: Sequence[Stage], kernel: Kernel, wide: set[Buffer]
+    phases: Sequence[Phase], stages: Sequence[Stage], kernel: Kernel, wide: set[Buffer], costs: Costs
 ) -> list[Phase]:
     """A value is recomputed if it follows elementwise from at most one large tensor that is stored anyway.
 
@@ -42,7 +49,7 @@ def recompute_cheap_values(
                 _wide_recipe(buffer, written, wide - stored) if buffer in wide else _recipe(buffer, written, stored)
             )
             ordered = sorted(recipe or (), key=position.__getitem__)
-            plans = [_inserted(ordered, phase, copies[phase]) for phase in wanted[buffer]] if recipe else [None]
+            plans = [_inserted(ordered, phase, copies[phase], costs) for phase in wanted[buffer]] if recipe else [None]
             if None in plans or any(home[stage] in wanted[buffer] for stage in ordered):
                 stored.add(buffer)
                 continue
@@ -121,7 +128,7 @@ def wide_values(stages: Sequence[Stage], weights: Container[Buffer]) -> set[Buff
 
 
 def _inserted(
-    recipe: Sequence[Stage], phase: Phase, made: dict[Buffer, Buffer]
+    recipe: Sequence[Stage], phase: Phase, made: dict[Buffer, Buffer], costs: Costs
 ) -> tuple[list[Stage], rows.Factors, dict[Buffer, Buffer]] | None:
     """`phase`'s stages, rows and private copies once it runs `recipe` itself; None if it would lose rows."""
     if stands_alone(phase.stages[0]):
@@ -150,11 +157,9 @@ def _inserted(
         for read in stage.reads:
             for writer, write in copied.get(read.buffer, ()):
                 factors = rows.common(factors, shared_rows(writer, write, stage, read))
-    return (stages, factors, copies) if _keeps_enough(phase.factors, factors, recipe[-1].writes[0].buffer) else None
-
-
-def _keeps_enough(before: rows.Factors, after: rows.Factors, value: Buffer) -> bool:
-    count = sizes.product(after)
-    return bool(after) and (
-        count == sizes.product(before) or sizes.estimate(value.bytes) <= 4096 * sizes.estimate(count)
-    )
+    count = sizes.product(factors)
+    if count != sizes.product(phase.factors):
+        is_small = costs.many(recipe[-1].writes[0].buffer.bytes) <= costs.block_bytes // 2 * costs.many(count)
+        if not (is_small and may_coarsen(count, widest_bytes(stages, costs), costs.cycles(stages), costs)):
+            return None
+    return (stages, factors, copies) if factors else None

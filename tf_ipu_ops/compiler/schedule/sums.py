@@ -106,7 +106,9 @@ def _arranged_product(stage: Contraction, costs: Costs, steady: Container[Buffer
         _spacing(x, summed[0], costs) >= _spacing(x, loop, costs) for x in (a, b) for loop in own + summed
     )
     result = costs.many(sizes.product(stage.loops[loop] for loop in own)) * dtypes.ITEMSIZE[out.buffer.dtype]
-    is_cached = isinstance(b.buffer.size, int) and costs.many(b.buffer.bytes) <= costs.resident_bytes
+    is_cached = sizes.estimate(b.buffer.bytes) <= costs.resident_bytes and (
+        isinstance(b.buffer.size, int) or costs.fewest == 1
+    )
     is_small = result <= (costs.small_bytes // 2 if is_cached else costs.resident_bytes)
     is_whole = View.of(out, stage.loops).transpose(sorted(stage.kept)).is_whole  # Partial sums replace a whole buffer.
     is_batch_first = all(_spacing(largest, loop, costs) >= _spacing(largest, summed[0], costs) for loop in batch)

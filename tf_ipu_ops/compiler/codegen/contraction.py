@@ -1,11 +1,12 @@
 """Code for a contraction: the loops around its register tiles, and the epilogue that finishes their rows.
 
 For each panel of columns, a group of tiles sums run after run of terms into a buffer on the stack. The group's rows
-then go through the epilogue to memory.
+then go through the epilogue to memory. With one run and little epilogue, a tile goes there from its registers.
 """
 
 from __future__ import annotations
 
+import itertools
 from typing import Sequence
 
 from tf_ipu_ops.compiler import emit, llvm
@@ -13,12 +14,13 @@ from tf_ipu_ops.compiler.codegen.function import COLUMNS, ROWS, Function, Pointe
 from tf_ipu_ops.compiler.codegen.tiles import FAR_TERMS, Masks, Pointers, Tiles
 from tf_ipu_ops.compiler.schedule.streams import Stream
 from tf_ipu_ops.ir import sizes
-from tf_ipu_ops.ir.kernel import Buffer, Contraction
+from tf_ipu_ops.ir.kernel import Buffer, Contraction, formula_cost
 
 _GROUP_TILES = 16
 """The tiles that share a run of the weight before the next is read."""
 _CACHED_TERMS = 512
 _SHORT_TILE = 4
+_SHORT_EPILOGUE = 2
 
 
 def generate(function: Function, stage: Contraction, accumulate: bool, streams: Sequence[Stream]) -> None:
@@ -36,6 +38,8 @@ class _Product:
         self.rows = function.number(sizes.product(stage.loops[loop] for loop in tiles.down))
         self.cut, self.run_length = self._runs()
         self.epilogue = [] if stage.epilogue is None else emit.expand([stage.epilogue], function.target)
+        is_short = stage.epilogue is None or formula_cost([stage.epilogue]) <= _SHORT_EPILOGUE
+        self.is_direct = is_short and self.cut < 0 and not stage.writes[0].bounds
         most = (_GROUP_TILES if self.cut >= 0 else 2) * function.machine.tile_rows(1) + _SHORT_TILE
         kind = llvm.scalar_type(tiles.dtype)
         sums = self.body.value(f"alloca {kind}, i64 {most * tiles.vectors * tiles.lanes}, align 64")
@@ -82,7 +86,7 @@ class _Product:
         if self.stage.panel and not self.stage.alone:
             pointers[1] = function.advance(start[1], body.value(f"udiv i64 {index}, {self.stage.panel[0]}"), self.pitch)
         height, count = tiles.height(len(masks)), sizes.product(self.stage.loops[loop] for loop in tiles.down)
-        group = height * (_GROUP_TILES if self.cut >= 0 else 2)
+        group = height * (_GROUP_TILES if self.cut >= 0 or self.is_direct else 2)
         if self.cut < 0:
             terms = sizes.product(self.stage.loops[loop] for loop in tiles.summed)
             tiles.fetch_weight(pointers[1], terms, body.value(f"udiv i64 {self.rows}, {height}"))
@@ -95,7 +99,8 @@ class _Product:
             if self.cut >= 0:
                 self._clear(body.value(f"mul i64 {taken}, {len(masks) * tiles.lanes}"))
             self._run(0, pointers, first, heights, masks)
-            self._finish(pointers, first, taken, masks)
+            if not self.is_direct:
+                self._finish(pointers, first, taken, masks)
 
         # A few rows past a whole group join it, and share its last tiles.
         stop = body.call(
@@ -139,15 +144,12 @@ class _Product:
             for height, stop in heights:
 
                 def tile(row: str, height: int = height) -> None:
-                    totals = tiles.sums(
-                        at, body.value(f"add i64 {first}, {row}"), height, masks, max(0, self.cut), trips
-                    )
-                    base = function.advance(self.sums, row, str(len(masks) * tiles.lanes))
-                    for cell, total in enumerate(totals):
-                        place = function.advance(base, cell * tiles.lanes, "1")
-                        if self.cut >= 0:
-                            total = body.value(f"fadd {tiles.kind} {function.load(place, '1', tiles.lanes)}, {total}")
-                        function.store(place, "1", tiles.lanes, total)
+                    place = body.value(f"add i64 {first}, {row}")
+                    totals = tiles.sums(at, place, height, masks, max(0, self.cut), trips)
+                    if self.is_direct:
+                        self._write_tile(at, place, totals, masks)
+                    else:
+                        self._keep_tile(function.advance(self.sums, row, str(len(masks) * tiles.lanes)), totals)
 
                 function.range(start, stop, height, tile)
                 start = stop
@@ -166,6 +168,36 @@ class _Product:
 
         return function.range("0", size, self.run_length if depth == self.cut else 1, run)
 
+    def _keep_tile(self, start: Pointer, totals: Sequence[str]) -> None:
+        function, tiles = self.function, self.tiles
+        for cell, total in enumerate(totals):
+            place = function.advance(start, cell * tiles.lanes, "1")
+            if self.cut >= 0:
+                total = self.body.value(f"fadd {tiles.kind} {function.load(place, '1', tiles.lanes)}, {total}")
+            function.store(place, "1", tiles.lanes, total)
+
+    def _write_tile(self, pointers: Pointers, first: str, totals: Sequence[str], masks: Masks) -> None:
+        tiles, later = self.tiles, range(2, len(self.stage.accesses))
+        rows = tiles.rows_at(pointers, first, len(totals) // len(masks), later)
+        for (at, vector), total in zip(itertools.product(rows, range(len(masks))), totals):
+            self._write(
+                tiles.moved(at, tiles.across, vector * tiles.lanes, later), total, tiles.lanes, masks[vector], {}
+            )
+
+    def _load(self, at: Pointers, i: int, lanes: int, mask: str | None) -> str:
+        return self.function.load(at[i], self.tiles.strides[i][self.tiles.across], lanes, mask)
+
+    def _write(self, at: Pointers, value: str, lanes: int, mask: str | None, loaded: dict[int, str]) -> None:
+        body, out = self.body, len(self.stage.reads)
+        if self.accumulate:
+            value = body.value(
+                f"fadd {llvm.vector_type(self.tiles.dtype, lanes)} {self._load(at, out, lanes, mask)}, {value}"
+            )
+        if self.epilogue:
+            inputs = [value, "", *(loaded.get(i) or self._load(at, i, lanes, mask) for i in range(2, out))]
+            (value,) = emit.emit(body, self.epilogue, inputs, lanes, self.function.target)
+        self.function.store(at[out], "1", lanes, value, mask)
+
     def _finish(self, pointers: Pointers, first: str, rows: str, masks: Masks) -> None:
         function, body, tiles, stage = self.function, self.body, self.tiles, self.stage
         out = len(stage.reads)
@@ -178,28 +210,18 @@ class _Product:
                 sizes.estimate(stage.loops[tiles.across]) % (tiles.vectors * tiles.lanes), lanes
             )
 
-        def load(at: Pointers, i: int) -> str:
-            return function.load(at[i], tiles.strides[i][tiles.across], lanes, mask)
+        steady = (i for i in range(2, out) if not any(stage.reads[i].varies(loop) for loop in tiles.down))
+        shared = {i: self._load(pointers, i, lanes, mask) for i in steady}
 
-        shared = {
-            i: load(pointers, i) for i in range(2, out) if not any(stage.reads[i].varies(loop) for loop in tiles.down)
-        }
-
-        def finish(row: str) -> None:
+        def finish(row: str, _: list[str]) -> Sequence[str]:
             (at,) = tiles.rows_at(pointers, body.value(f"add i64 {first}, {row}"), 1, range(2, len(pointers)))
-
-            def write() -> None:
-                value = function.load(function.advance(self.sums, row, str(width)), "1", lanes, mask)
-                if self.accumulate:
-                    value = body.value(f"fadd {llvm.vector_type(tiles.dtype, lanes)} {load(at, out)}, {value}")
-                if self.epilogue:
-                    inputs = [value, "", *(shared.get(i) or load(at, i) for i in range(2, out))]
-                    (value,) = emit.emit(body, self.epilogue, inputs, lanes, function.target)
-                function.store(at[out], "1", lanes, value, mask)
-
+            value = function.load(function.advance(self.sums, row, str(width)), "1", lanes, mask)
             if function.bounds[out]:
-                function.when(function.inside(at, function.bounds[out]), write)
+                function.when(
+                    function.inside(at, function.bounds[out]), lambda: self._write(at, value, lanes, mask, shared)
+                )
             else:
-                write()
+                self._write(at, value, lanes, mask, shared)
+            return ()
 
-        function.loop("0", rows, 1, (), lambda row, _: finish(row) or ())  # type: ignore[func-returns-value]
+        function.loop("0", rows, 1, (), finish)

@@ -18,6 +18,8 @@ class Prefetcher:
         self.function = function
         body = self.body = function.body
         self.cursors: list[tuple[str, str]] = []
+        self.lines = 1
+        """The most that an iteration fetches of the weight. Two keep up with a pair of wide tiles."""
         self.weight = (body.value("alloca ptr"), body.value("alloca i64"))
         if not streams:
             return
@@ -32,15 +34,16 @@ class Prefetcher:
             self.cursors.append((body.value("alloca ptr"), body.value("alloca i64")))
             self._set(self.cursors[-1], base, length, iterations)
 
-    def _set(self, cursor: tuple[str, str], start: str, length: str, iterations: str) -> None:
-        step = self.function.least(self.body.value(f"udiv i64 {length}, {iterations}"), str(LINE))
+    def _set(self, cursor: tuple[str, str], start: str, length: str, iterations: str, lines: int = 1) -> None:
+        step = self.function.least(self.body.value(f"udiv i64 {length}, {iterations}"), str(lines * LINE))
         self.body.line(f"store ptr {start}, ptr {cursor[0]}")
         self.body.line(f"store i64 {step}, ptr {cursor[1]}")
 
     def follow(self, start: Pointer, row_bytes: int, tiles: str) -> None:
         """From now on, `tiles` iterations fetch `row_bytes` of the weight."""
         tiles = self.body.call("i64", "llvm.smax.i64", ("i64", tiles), ("i64", "1"))
-        self._set(self.weight, start.address, str(row_bytes), tiles)
+        self.lines = max(1, row_bytes // (2 * LINE))
+        self._set(self.weight, start.address, str(row_bytes), tiles, self.lines)
         if self.weight not in self.cursors:
             self.cursors.append(self.weight)
 
@@ -51,11 +54,12 @@ class Prefetcher:
             start, step = body.value(f"load ptr, ptr {place}"), body.value(f"load i64, ptr {step_place}")
             end = body.value(f"getelementptr i8, ptr {start}, i64 {body.value(f'mul i64 {trips}, {step}')}")
             body.line(f"store ptr {end}, ptr {place}")
-            starts.append((start, step))
+            starts.append((start, step, self.lines if place == self.weight[0] else 1))
 
         def fetch(index: str) -> None:
-            for start, step in starts:
+            for start, step, lines in starts:
                 address = body.value(f"getelementptr i8, ptr {start}, i64 {body.value(f'mul i64 {index}, {step}')}")
-                self.function.prefetch(address)
+                for line in range(lines):
+                    self.function.prefetch(body.value(f"getelementptr i8, ptr {address}, i64 {line * LINE}"))
 
         return fetch

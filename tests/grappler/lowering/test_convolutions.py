@@ -89,6 +89,7 @@ CASES = [
     Case("Conv2D", convolution(strides=(2, 1)), [(N, 5, 6, 24), (3, 3, 8, 15)]),
     Case("Conv2D", convolution(dilations=(2, 1)), [(2, 5, 6, 4), (3, 3, 2, 2)]),
     Case("Conv2D", convolution(strides=(2, 1)), [(2, 5, 6, 4), (3, 3, 1, 8)]),
+    Case("Conv2D", convolution(), [(N, 5, 9, 21), (3, 3, 3, 28)]),
     dense((N, 6, 9, 32), (3, 3, 32, 3)),
     dense((N, 6, 8, 18), (3, 2, 18, 20), ("bfloat16",), strides=(2, 1)),
     dense((N, 6, 5, 2), (5, 3, 2, 48), strides=(2, 2)),

@@ -12,6 +12,7 @@ from tests.grappler.lowering.cases import (
     Labels,
     N,
     check,
+    check_declined,
     check_raises,
     every_variant,
     with_gradients,
@@ -30,7 +31,7 @@ def sparse(reduce):
     def fn(x, indices):
         return reduce(x, indices, tf.range(tf.size(indices)) // 3 * 2, num_segments=tf.size(indices) + 1)
 
-    return fn
+    return with_gradients(fn)
 
 
 def extremes(x, labels):
@@ -51,9 +52,11 @@ CASES = [
     ),
     Case("UnsortedSegmentMax UnsortedSegmentMin", extremes, [(N, 5), Labels((N,), -1, 7)], (*WIDE, "int32")),
     Case("UnsortedSegmentProd", unsorted(9, tf.math.unsorted_segment_prod), [(12, 3), Labels((12,), -1, 7)]),
-    Case("SparseSegmentSumWithNumSegments", sparse(tf.sparse.segment_sum), BAGS),
-    Case("SparseSegmentMeanWithNumSegments", sparse(tf.sparse.segment_mean), BAGS, exact=False),
-    Case("SparseSegmentSqrtNWithNumSegments", sparse(tf.sparse.segment_sqrt_n), BAGS, exact=False),
+    Case("SparseSegmentSumWithNumSegments SparseSegmentSumGrad", sparse(tf.sparse.segment_sum), BAGS),
+    Case("SparseSegmentMeanWithNumSegments SparseSegmentMeanGrad", sparse(tf.sparse.segment_mean), BAGS, exact=False),
+    Case(
+        "SparseSegmentSqrtNWithNumSegments SparseSegmentSqrtNGrad", sparse(tf.sparse.segment_sqrt_n), BAGS, exact=False
+    ),
     Case("Cumsum", with_gradients(lambda x: tf.cumsum(x, -1)), [(N, 9)], FLOATS),
     Case("Cumsum", lambda x: tf.cumsum(x, exclusive=True), [(N, 70)], ("float32", "int32", "int8")),
     Case("Cumsum", lambda x: tf.cumsum(x, 1, True, True), [(2, N, 3)]),
@@ -89,3 +92,14 @@ def test_sparse_forms_raise_for_bad_indices_and_labels():
     pairs = [([0, 4], [0, 1]), ([-1, 0], [0, 1]), ([0, 1], [1, 0]), ([0, 1], [0, 3]), ([0, 1], [-1, 0])]
     calls = [[whole_numbers((4, 2)), *map(tf.constant, pair)] for pair in pairs]
     check_raises(lambda *xs: tf.sparse.segment_sum(*xs, num_segments=3), calls, "(?i)out of range|segment id")
+
+
+@pytest.mark.parametrize(
+    ("fn", "advice"),
+    [
+        (tf.math.segment_sum, "tf.math.unsorted_segment_"),
+        (lambda x, i: tf.sparse.segment_mean(x, i, i), "num_segments"),
+    ],
+)
+def test_a_result_whose_size_depends_on_the_labels_gets_advice(fn, advice):
+    check_declined(fn, [whole_numbers((3, 2)), tf.constant([0, 0, 2])], advice)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tests.grappler.random_graphs.program import NUMBERS, WIDE
+from tests.grappler.random_graphs.program import NUMBERS
 from tests.grappler.random_graphs.writer import SIZES
 
 
@@ -67,6 +67,8 @@ def grow(w):
         f"tf.tile({x}, {[w.rng.choice([1, 1, 2, 3]) for _ in x.shape]})",
         f"tf.broadcast_to({x}, tf.shape({x} + {y}))",
         f"tf.ones_like({x})",
+        f"tf.roll({x}, {w.rng.randint(-3, 9)}, {w.rng.randrange(x.rank or 1)})",
+        f"tf.pad({x}, {[w.rng.choice([[0, 0], [1, 0], [1, 1]]) for _ in x.shape]}, 'SYMMETRIC')",
         f"{x} + tf.cast(tf.range(tf.shape({x})[-1]) % 5, {x.dtype!r})",
     ]
     w.define(w.rng.choice(forms), [x])
@@ -75,4 +77,4 @@ def grow(w):
 def stock_only(w):
     """An op that the pass leaves alone, which cuts the graph into several kernels."""
     x = w.pick(NUMBERS, ranks=range(1, 6))
-    w.define(f"tf.roll({x}, 1, {w.axis(x)})" if x.dtype in WIDE else f"tf.raw_ops.DeepCopy(x={x})", [x])
+    w.define(f"tf.raw_ops.DeepCopy(x={x})", [x])

@@ -61,7 +61,7 @@ def convolution(w):
     x = images[-1] if images else w.argument([min(w.sizes[0], 17), *sides, w.rng.choice([1, 3, 8, 20])], "float32")
     depthwise, stride = w.chance(0.4), w.rng.choice([1, 1, 2, 3])
     taps = [w.rng.randint(1, min(4, size)) for size in x.shape[1:3]]
-    kernel = w.operand([*taps, x.shape[3], 1 if depthwise else w.rng.choice([8, 9, 16, 35])], x.dtype)
+    kernel = w.operand([*taps, x.shape[3], w.rng.choice([1, 1, 2] if depthwise else [1, 3, 8, 9, 16, 35])], x.dtype)
     settings = f"[1, {stride}, {stride}, 1], {w.rng.choice(['SAME', 'VALID'])!r}"
     text = f"tf.nn.{'depthwise_' * depthwise}conv2d(room_for({taps}, {x}), {kernel}, {settings})"
     y = w.define(text, [x, kernel], sums=True)
@@ -76,6 +76,9 @@ def lookup(w):
     forms = [
         f"tf.math.unsorted_segment_sum({x}, {labels} % {count}, {count})",
         f"tf.gather({x}, {labels} % tf.shape({x}, {labels.dtype!r})[0])",
+        f"tf.gather({x}, {labels} % tf.shape({x}, {labels.dtype!r})[-1], axis=-1, batch_dims={int(x.rank > 1)})",
+        f"tf.cumsum({x}, {w.axis(x)}, {w.chance(0.5)}, {w.chance(0.5)})",
+        f"tf.argmax({x}, {w.axis(x)})",
         f"tf.one_hot({labels}, {count})",
     ]
     w.define(w.rng.choice(forms), [x, labels], sums=True)

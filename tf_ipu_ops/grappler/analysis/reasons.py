@@ -22,6 +22,14 @@ from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.formula import FormulaError
 
 _WORKLESS_OPS = FREE_OPS | {"IdentityN"}
+_SIZED_BY_VALUES = {
+    f"{family}{kind}": f"the size of its result depends on its labels' values; {advice}"
+    for family, kinds, advice in (
+        ("Segment", ("Sum", "Mean", "Prod", "Max", "Min"), "the tf.math.unsorted_segment_* functions fuse"),
+        ("SparseSegment", ("Sum", "Mean", "SqrtN"), "it fuses if it is given `num_segments`"),
+    )
+    for kind in kinds
+}
 
 
 def _with_fixed_sizes(x: TensorType) -> TensorType:
@@ -76,7 +84,7 @@ def _reason(node: Node, analysis: Analysis, roots: _Roots) -> str:
     if node.attribute("_XlaMustCompile"):
         return f"{analysis.refusals[node]}; without that, its ops can fuse"
     if node.op not in RULES:
-        return f"there is no generated code for {node.op}"
+        return _SIZED_BY_VALUES.get(node.op, f"there is no generated code for {node.op}")
     reason = analysis.refusals[node]
     unranked = next(filter(_has_no_rank, node.inputs), None)
     if unranked is not None:

@@ -17,6 +17,8 @@ _THIN_CHANNELS = 16
 """With fewer, testing each tap against the image's edges would take longer than its products."""
 _FEW_OUTPUTS = 3
 """With no more, the vectors of a filter's gradient run along the input's channels."""
+_FEW_GROUP_OUTPUTS = 4
+"""With no more in each group, vectors run across the groups."""
 
 
 class _Convolution(NamedTuple):
@@ -66,14 +68,29 @@ def _describe(b: Lowering, node: Node, dtype: str, image: Sequence[Dim], kernel:
 @rule("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 def convolution(b: Lowering, node: Node, x: View, kernel: View) -> View:
     own = _describe(b, node, x.dtype, x.shape, kernel.shape)
-    spread, kernel = own.windows(b, own.image(b, x), own.axes), own.filter(b, kernel)
-    groups = spread.shape[-1] // kernel.shape[-2]
+    image, kernel = own.image(b, x), own.filter(b, kernel)
+    groups = image.shape[-1] // kernel.shape[-2]
+    if groups != 1 and sizes.at_least(_FEW_GROUP_OUTPUTS, kernel.shape[-1] // groups):
+        return b.cast(_across_groups(b, own, image, kernel), x.dtype)
+    spread = own.windows(b, image, own.axes)
     if groups == 1:
         return b.cast(einsum(b, own.equation("nPTc,Tco->nPO"), spread, kernel), x.dtype)
     spread, kernel = (
         v.windows(v.rank - 1, groups, v.shape[-1] // groups, v.shape[-1] // groups) for v in (spread, kernel)
     )
     return b.cast(b.reshape(einsum(b, own.equation("nPTgc,Tcgo->nPgo"), spread, kernel), own.output_shape), x.dtype)
+
+
+def _across_groups(b: Lowering, own: _Convolution, x: View, kernel: View) -> View:
+    """As a sum of depthwise convolutions: one for the first channel of every group, one for the second, and so on."""
+    (channels, outputs), pixels = kernel.shape[-2:], x.shape[:-1]
+    groups = x.shape[-1] // channels
+    members = b.reshape(x, (*pixels, groups, channels, 1)).transpose([0, 1, 2, 4, 3, 5])
+    repeated = b.reshape(
+        members.broadcast((*pixels, channels, groups, outputs // groups)), (*pixels, channels * outputs)
+    )
+    spread = windows(b, repeated, own.axes).windows(5, channels, outputs, outputs)
+    return einsum(b, own.equation("ncPTo,Tco->nPo"), spread.transpose([0, 5, 1, 2, 3, 4, 6]), kernel)
 
 
 @rule("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")

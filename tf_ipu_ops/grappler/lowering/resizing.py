@@ -60,27 +60,13 @@ def _along(b: Lowering, values: View, axis: int) -> View:
     return b.reshape(values, (*values.shape, *[1] * (3 - axis)))
 
 
-def _is_thin(x: View, axis: int) -> bool:
-    return axis == 2 and isinstance(x.shape[3], int) and x.shape[3] < _THIN_CHANNELS
-
-
-def _picked(b: Lowering, x: View, indices: View, axis: int) -> View:
-    if not _is_thin(x, axis):
-        return b.gather(x, indices, axis)
-    batch, height, width, channels = x.shape
-    places = b.map(
-        lambda i, c: cast(i, "int64") * sizes.estimate(channels) + c, _along(b, indices, 2), b.arange(channels)
-    )
-    return b.gather(b.reshape(x, (batch, height, width * channels)), places, 2)
-
-
 def _weights(b: Lowering, shares: View, x: View, axis: int) -> View:
-    shares = _along(b, shares, axis)
-    return b.whole(shares.broadcast((shares.shape[0], x.shape[3]))) if _is_thin(x, axis) else shares
+    shares, is_thin = _along(b, shares, axis), axis == 2 and sizes.at_least(_THIN_CHANNELS, x.shape[3] + 1)
+    return b.whole(shares.broadcast((shares.shape[0], x.shape[3]))) if is_thin else shares
 
 
 def _returned(b: Lowering, dy: View, indices: View, axis: int, count: Dim) -> View:
-    """The gradient of `_picked`."""
+    """The gradient of a gather."""
     return reduce_segments(b, "add", dy, b.reshape(indices, (*[1] * axis, *indices.shape)), count, axis)
 
 
@@ -88,7 +74,7 @@ def _returned(b: Lowering, dy: View, indices: View, axis: int, count: Dim) -> Vi
 def nearest(b: Lowering, node: Node, x: View, size: View) -> View:
     sides = _sides(b, node, x, shape_of(size))
     for axis in (1, 2) if sizes.estimate(sides[0]) < sizes.estimate(x.shape[1]) else (2, 1):
-        x = _picked(b, x, _nearest(b, node, x.shape[axis], sides[axis - 1]), axis)
+        x = b.gather(x, _nearest(b, node, x.shape[axis], sides[axis - 1]), axis)
     return x
 
 
@@ -116,14 +102,14 @@ def bilinear(b: Lowering, node: Node, x: View, size: View) -> View:
         return select(keeps, first, first + (second - first) * share)
 
     def across(rows: View) -> View:
-        pair = (_picked(b, rows, indices, 2) for indices in columns)
+        pair = (b.gather(rows, indices, 2) for indices in columns)
         return b.map(blend, *pair, _weights(b, right, rows, 2), is_kept)
 
     (lines, lower), (columns, right) = _neighbours(b, node, x.shape[1], height), _neighbours(b, node, x.shape[2], width)
     if sizes.estimate(height) <= sizes.estimate(x.shape[1]):
-        pair = [across(_picked(b, x, indices, 1)) for indices in lines]
+        pair = [across(b.gather(x, indices, 1)) for indices in lines]
     else:
-        pair = [_picked(b, across(x), indices, 1) for indices in lines]
+        pair = [b.gather(across(x), indices, 1) for indices in lines]
     return b.map(blend, *pair, _along(b, lower, 1), is_kept)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from typing import Sequence
 
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, axis, equal, known, require, rule
@@ -21,10 +22,11 @@ _UNSORTED = {
     "UnsortedSegmentMax": "maximum",
     "UnsortedSegmentMin": "minimum",
 }
+_SPARSE_KINDS = ("Sum", "Mean", "SqrtN")
 
 
 def _count(segments: View, labels: View) -> Dim:
-    require(labels.dtype in INDEX_TYPES, f"its labels are {labels.dtype}; cast them to int32")
+    require(labels.dtype in INDEX_TYPES, f"its indices are {labels.dtype}; cast them to int32")
     require(segments.rank == 0, "its number of segments is not a scalar")
     (count,) = map(sizes.extent, known(segments, "number of segments"))
     require(sizes.is_extent(count) and sizes.estimate(count) < 2**31, "its number of segments is not valid")
@@ -45,22 +47,39 @@ def unsorted(b: Lowering, node: Node, data: View, labels: View, segments: View) 
     return b.cast(out, data.dtype)
 
 
-@rule(*(f"SparseSegment{kind}WithNumSegments" for kind in ("Sum", "Mean", "SqrtN")))
+@rule(*(f"SparseSegment{kind}WithNumSegments" for kind in _SPARSE_KINDS))
 def sparse(b: Lowering, node: Node, data: View, indices: View, labels: View, segments: View) -> View:
-    """Without `num_segments`, the result's size would depend on the labels' values."""
+    count = _count(segments, labels)
+    _check_bags(b, data, indices, labels, (*data.shape[:1], count))
+    total = reduce_segments(b, "add", b.widened(b.gather(data, indices, 0)), labels, count)
+    return b.cast(_shared_out(b, node, total, labels), data.dtype)
+
+
+@rule(*(f"SparseSegment{kind}Grad" for kind in _SPARSE_KINDS))
+def sparse_gradient(b: Lowering, node: Node, dy: View, indices: View, labels: View, rows: View) -> View:
+    count = _count(rows, indices)
+    _check_bags(b, dy, indices, labels, (count, *dy.shape[:1]))
+    shares = b.gather(_shared_out(b, node, b.widened(dy), labels), labels, 0)
+    return b.cast(reduce_segments(b, "add", shares, indices, count), dy.dtype)
+
+
+def _check_bags(b: Lowering, data: View, indices: View, labels: View, limits: Sequence[Dim]) -> None:
+    """Both must be below their limits, and the labels sorted."""
     require(data.rank >= 1 and indices.rank == 1, "its indices are not a vector, or its data is a scalar")
     equal(labels.shape, indices.shape)
-    count, (rows,) = _count(segments, labels), labels.shape
-    check_indices(b, indices, data.shape[0])
-    check_indices(b, labels, count)
-    b.check(b.map(operator.lt, labels, labels.extended(0, -1, rows)))
-    total = reduce_segments(b, "add", b.widened(b.gather(data, indices, 0)), labels, count)
-    if "Sum" not in node.op:
-        members = reduce_segments(b, "add", b.constant(1, "int64").broadcast((rows,)), labels, count)
-        divisor = b.map(lambda n: cast(select(n == 0, 1, n), total.dtype), members)
-        divisor = b.map(lambda n: apply("sqrt", n), divisor) if "SqrtN" in node.op else divisor
-        total = b.map(operator.truediv, total, b.reshape(divisor, (count, *[1] * (data.rank - 1))))
-    return b.cast(total, data.dtype)
+    for numbers, limit in zip((indices, labels), limits):
+        check_indices(b, numbers, limit)
+    b.check(b.map(operator.lt, labels, labels.extended(0, -1, labels.size)))
+
+
+def _shared_out(b: Lowering, node: Node, x: View, labels: View) -> View:
+    """Each segment's row of `x`, divided as the op asks for its number of members."""
+    if "Sum" in node.op:
+        return x
+    members = reduce_segments(b, "add", b.constant(1, "int64").broadcast(labels.shape), labels, x.shape[0])
+    divisor = b.map(lambda n: cast(select(n == 0, 1, n), x.dtype), members)
+    divisor = b.map(lambda n: apply("sqrt", n), divisor) if "SqrtN" in node.op else divisor
+    return b.map(operator.truediv, x, b.reshape(divisor, (x.shape[0], *[1] * (x.rank - 1))))
 
 
 @rule("Cumsum", "Cumprod")

@@ -39,6 +39,11 @@ class Optimized:
         return {op for kernel in self.report.kernels for _, op in kernel.members}
 
 
+def stock_copy(x):
+    """`x`, by a stateless op that no kernel takes."""
+    return tf.math.nextafter(x, x)
+
+
 def whole_numbers(shape, dtype="float32", seed=0, low=-4, high=4):
     """Sums and products of these are exact in any order, so even a convolution has one right answer."""
     return _tensor(np.random.default_rng(seed).integers(low, high + 1, shape), dtype)

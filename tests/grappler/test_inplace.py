@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tf_ipu_ops as ipu
-from tests.grappler.harness import Optimized, assert_same, bits, needs_the_pass, real_numbers, whole_numbers
+from tests.grappler.harness import Optimized, assert_same, bits, needs_the_pass, real_numbers, stock_copy, whole_numbers
 
 pytestmark = needs_the_pass
 
@@ -176,15 +176,15 @@ def test_in_training_an_op_is_in_place_unless_its_gradient_reads_the_input():
 def test_a_fused_kernel_overwrites_the_activation_and_not_the_weight():
     weight = tf.Variable(real_numbers((64, 64), seed=1))
     before = bits(weight)
-    chosen, _ = run(lambda x: (tf.transpose(weight) + named("roll", tf.roll, x, 1, 0)) * 2, fuse=True)
-    assert [(choice.variant, choice.target) for choice in chosen.values()] == [("FusedInplace", "roll/Roll")]
+    chosen, _ = run(lambda x: (tf.transpose(weight) + named("copy", stock_copy, x)) * 2, fuse=True)
+    assert [(choice.variant, choice.target) for choice in chosen.values()] == [("FusedInplace", "copy/NextAfter")]
     assert bits(weight) == before
 
 
-@pytest.mark.parametrize(("shapes", "target"), [([(8, 8), (8,)], "a/Roll"), ([(1, 8), (8, 8)], "b/Roll")])
+@pytest.mark.parametrize(("shapes", "target"), [([(8, 8), (8,)], "a/NextAfter"), ([(1, 8), (8, 8)], "b/NextAfter")])
 def test_a_fused_kernel_overwrites_the_operand_that_is_not_broadcast(shapes, target):
     def fn(x, y):
-        return (named("a", tf.roll, x, 1, 0) + named("b", tf.roll, y, 1, 0)) * 2
+        return (named("a", stock_copy, x) + named("b", stock_copy, y)) * 2
 
     assert [choice.target for choice in run(fn, *map(real_numbers, shapes), fuse=True)[0].values()] == [target]
 
@@ -260,7 +260,7 @@ def test_slices_that_are_copies_are_each_overwritten():
 @pytest.mark.parametrize("shift", [1, 100_001])
 def test_a_shifted_read_does_not_race_with_the_write(shift):
     def fn(x):
-        t = tf.roll(x, 1, 0)
+        t = stock_copy(x)
         return t + tf.concat([t, t], 0)[shift : shift + x.shape[0]]
 
     run(fn, whole_numbers((300_000,)), fuse=True)
@@ -330,7 +330,7 @@ def test_no_edge_comes_from_a_branch_that_has_side_effects(taken):
         def fn(flag):
             old = w.read_value()
             y = tf.cond(flag, lambda: v.assign(old * 2 + 1) * 3, lambda: old * 4 - 1)
-            w.assign_sub(tf.roll(y, 1, 0) * 2 + v)
+            w.assign_sub(stock_copy(y) * 2 + v)
             return old, y
 
         function = wrap(fn)

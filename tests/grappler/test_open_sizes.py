@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers, whole_numbers
+from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers, stock_copy, whole_numbers
 from tests.grappler.lowering.cases import with_gradients, with_neighbours
 from tf_ipu_ops.compiler import jit
 
@@ -147,7 +147,7 @@ def test_attention_at_any_batch_and_length():
 def test_a_kernel_that_is_given_only_a_size_that_follows_from_another():
     def fn(x):
         part = x[-2 : tf.shape(x)[0] // 2 : -2]
-        return tf.roll(part, 1, 0), tf.cond(part[0] > 0, lambda: 1 - part * 2, lambda: -part * 3)
+        return stock_copy(part), tf.cond(part[0] > 0, lambda: 1 - part * 2, lambda: -part * 3)
 
     optimized = Optimized(fn, [tf.TensorSpec([None])])
     for length in (9, 17, 40):

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tf_ipu_ops as ipu
-from tests.grappler.harness import Optimized, assert_same, bits, needs_the_pass, whole_numbers
+from tests.grappler.harness import Optimized, assert_same, bits, needs_the_pass, stock_copy, whole_numbers
 from tf_ipu_ops.grappler.options import MANDATORY_PATTERNS
 
 CALLERS = {
@@ -31,7 +31,7 @@ MISTAKES = [
 
 
 def fn(x):
-    return ipu.relu(tf.roll(x, 1, 0)) * 2 + 1
+    return ipu.relu(stock_copy(x)) * 2 + 1
 
 
 def fused_sizes(report):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 import tensorflow as tf
 
-from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers, whole_numbers
+from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers, stock_copy, whole_numbers
 from tests.grappler.lowering.cases import with_gradients
 
 pytestmark = needs_the_pass
@@ -91,7 +91,7 @@ def test_a_loop_reads_a_variable_between_the_writes_around_it():
         v = tf.Variable(whole_numbers((9,)))
 
         def fn(x):
-            v.assign(tf.roll(v, 1, 0) + x)
+            v.assign(stock_copy(v) + x)
             y = repeat(3, lambda i, h: tf.maximum(h - v, -h), x)
             v.assign(x * 2 - 1)
             return y, repeat(2, lambda i, h: h + v, x)
@@ -122,7 +122,7 @@ def test_a_list_in_a_branch_stays_there(taken):
     [
         (lambda x: repeat(tf.cast(x[0], "int32"), lambda i, h: h * 2, x), "not a constant"),
         (lambda x: repeat(0, lambda i, h: h * 2, x), "never runs"),
-        (lambda x: repeat(2, lambda i, h: tf.roll(h, 1, 0), x), "no generated code"),
+        (lambda x: repeat(2, lambda i, h: stock_copy(h), x), "no generated code"),
         (lambda x: repeat(2, lambda i, h: tf.cond(i > 0, lambda: h * 2, lambda: -h), x), "body branches"),
         (lambda x: repeat(2, lambda i, h: repeat(2, lambda j, g: g * 2, h), x), "holds another loop"),
         (lambda x: tf.cond(x[0] > 9, lambda: repeat(2, lambda i, h: h * 2, x), lambda: x), "inside a branch"),

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.grappler.harness import Optimized, assert_same, needs_the_pass, whole_numbers
+from tests.grappler.harness import Optimized, assert_same, needs_the_pass, stock_copy, whole_numbers
 from tests.grappler.test_unrolling import loops_left, repeat
 from tf_ipu_ops import explain, grappler, reports
 
@@ -104,7 +104,7 @@ def converse(program, question, answer, **options):
 def late(x):
     """`x` after several kernels, so that what reads it is ready no sooner than the answer seems to be."""
     for _ in range(4):
-        x = tf.roll(-x, 64, 0)
+        x = stock_copy(-x)
     return x
 
 
@@ -115,7 +115,7 @@ def plain(x, send, receive):
 
 
 def through_other_nodes(x, send, receive):
-    send(tf.roll(tf.roll(x * 2 + 1, 1, 0), -1, 0))
+    send(stock_copy(stock_copy(x * 2 + 1)))
     return tf.reduce_sum(tf.reverse(tf.sort(receive(), direction="DESCENDING"), [0]) * x)
 
 
@@ -189,7 +189,7 @@ def test_a_kernel_does_not_span_a_collective():
 
 def test_a_reader_that_waits_is_not_ordered_before_a_kernel_that_signals():
     def program(x, send, receive):
-        shared = tf.roll(x, 64, 0)
+        shared = stock_copy(x)
         send(shared * 2 + 1)
         return tf.reduce_sum(receive() * shared)
 

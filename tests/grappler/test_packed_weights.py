@@ -96,6 +96,22 @@ def test_an_update_shows(name):
     assert_shows(lambda: UPDATES[name](w), *dense(w))
 
 
+BORROWERS = {
+    "DLPack": lambda array: tf.experimental.dlpack.from_dlpack(array.__dlpack__()),
+    "numpy_function": lambda array: tf.function(lambda: tf.numpy_function(array.view, [], tf.float32))(),
+}
+
+
+@pytest.mark.parametrize("name", BORROWERS)
+def test_an_array_that_is_filled_and_assigned_again_shows(name):
+    w, memory = weight(), np.ones(SHAPE[0] * SHAPE[1] + 16, "float32")
+    array = memory[-memory.ctypes.data % 64 // 4 :][: memory.size - 16].reshape(
+        SHAPE
+    )  # Only aligned memory is borrowed.
+    w.assign(BORROWERS[name](array))
+    assert_shows(lambda: w.assign(BORROWERS[name](np.add(array, 1, out=array))), *dense(w))
+
+
 _STATE = ("m", "v", "vhat", "accum", "accum_update", "linear", "ms", "mg", "mom")
 _STATE += ("gradient_accumulator", "gradient_squared_accumulator")
 _SETTINGS = {"lr_power": -0.5, "l1": 0.0, "l2": 0.0, "global_step": np.int64(1), "indices": ROWS}

@@ -1,7 +1,7 @@
 // Keeps a tensor that was prepared from weights for as long as they are unchanged.
 //
 // TensorFlow copies a tensor before it changes it if anyone else refers to it. So while a reference is
-// held, the same address means the same values.
+// held, the same buffer means the same values. The same address does not: a new buffer can borrow an array again.
 #pragma once
 
 #include <map>
@@ -28,9 +28,8 @@ class Keeper {
                    absl::FunctionRef<absl::Status(Tensor*)> make, Tensor* result) {
     const std::shared_ptr<Kept> kept = Find(key);
     std::lock_guard lock(kept->mutex);
-    bool is_current = kept->sources.size() == sources.size();
-    for (size_t i = 0; is_current && i < sources.size(); ++i) is_current = kept->sources[i].data() == sources[i]->data();
-    if (is_current) {
+    const auto is_same = [](const Tensor& a, auto* b) { return a.data() == b->data() && a.SharesBufferWith(*b); };
+    if (absl::c_equal(kept->sources, sources, is_same)) {
       kept->misses = 0;
       *result = kept->result;
       return absl::OkStatus();

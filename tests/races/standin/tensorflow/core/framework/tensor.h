@@ -15,6 +15,7 @@ struct Tensor {
   std::shared_ptr<int64_t> value;
 
   void* data() const { return value.get(); }
+  bool SharesBufferWith(const Tensor& other) const { return value == other.value; }
 };
 
 }  // namespace tensorflow

@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import gc
 import itertools
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -294,7 +296,29 @@ def test_a_slow_generator_is_loaded_beside_the_steps_and_can_be_used_again():
             model.fit(generator, steps_per_epoch=4, shuffle=False, verbose=0)
     assert int(model.optimizer.iterations.numpy()) == 12
     assert next(generator)[0] is X
-    assert threads == {threading.current_thread().name, "tf_ipu_ops batches_0"}
+    assert threads == {threading.current_thread().name, "tf_ipu_ops batches"}
+
+
+LATE_TRAINING = """
+import itertools, threading
+import keras, numpy as np, tf_ipu_ops as ipu
+
+def train():
+    threading.main_thread().join()
+    model.fit((batch for _ in itertools.count()), steps_per_epoch=9, shuffle=False, verbose=0)
+    print(int(model.optimizer.iterations.numpy()))
+
+ipu.enable(fuse=False)
+model, batch = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), (np.ones((2, 1)),) * 2
+model.compile("sgd", "mse")
+threading.Thread(target=train).start()
+"""
+
+
+@pytest.mark.skipif(not compat.KERAS_3, reason="tf_keras keeps its pipeline for generators.")
+def test_a_thread_trains_on_a_generator_after_the_main_one_has_ended():
+    result = subprocess.run([sys.executable, "-c", LATE_TRAINING], capture_output=True, text=True, check=True)
+    assert result.stdout == "9\n", result.stderr
 
 
 def test_the_copy_of_the_data_is_freed_when_the_call_returns(monkeypatch):

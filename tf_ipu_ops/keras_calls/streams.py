@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import collections
-import concurrent.futures
+import queue
+import sys
 import threading
 from typing import Any, Callable, Iterator
 
@@ -77,17 +77,31 @@ def _replay(batch: Any) -> Callable[[], Iterator[Any]]:
 
 
 def _ahead(batches: Iterator[Any]) -> Iterator[Any]:
-    loaders: list[threading.Thread] = []
-    pool = concurrent.futures.ThreadPoolExecutor(
-        1, "tf_ipu_ops batches", lambda: loaders.append(threading.current_thread())
-    )
-    pending = collections.deque(pool.submit(next, batches, None) for _ in range(_AHEAD))
+    """An executor would refuse work once the main thread has ended, though another may still be training."""
+    wanted: queue.SimpleQueue[None] = queue.SimpleQueue()
+    loaded: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    is_over = False
+
+    def load() -> None:
+        try:
+            while wanted.get() is None and not is_over:
+                loaded.put(next(batches))
+        except BaseException as end:
+            loaded.put(None if isinstance(end, StopIteration) else end)
+
+    for _ in range(_AHEAD):
+        wanted.put(None)
+    loader = threading.Thread(target=load, name="tf_ipu_ops batches", daemon=True)
+    loader.start()
     try:
-        while (batch := pending.popleft().result()) is not None:
-            pending.append(pool.submit(next, batches, None))
+        while (batch := loaded.get()) is not None:
+            if isinstance(batch, BaseException):
+                raise batch
+            wanted.put(None)
             yield batch
     finally:
-        for future in pending:
-            future.cancel()
+        is_over = True
+        wanted.put(None)
         # The user may go on with the generator, so wait for its load, unless the collector got here from within it.
-        pool.shutdown(wait=threading.current_thread() not in loaders)
+        if loader is not threading.current_thread() and not sys.is_finalizing():
+            loader.join()

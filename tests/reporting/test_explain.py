@@ -238,3 +238,35 @@ def test_a_variable_whose_value_cannot_be_known_is_not_made(case):
 def test_work_of_unknown_rank_counts_as_staying_stock():
     report = explain(lambda x: chain(tf.squeeze(chain(x))), tf.TensorSpec((None, None)))
     assert 0.2 < report.stock_share < 0.8
+
+
+def resnet18():
+    """A quarter as wide as the original."""
+
+    def normalized(x, filters, taps, stride):
+        x = keras.layers.Conv2D(filters, taps, stride, use_bias=False)(keras.layers.ZeroPadding2D(taps // 2)(x))
+        return keras.layers.BatchNormalization()(x)
+
+    image, relu = keras.Input((None, None, 3), name="image"), keras.ops.relu
+    x = keras.layers.MaxPooling2D(3, 2, "same")(relu(normalized(image, 16, 7, 2)))
+    for filters in (16, 16, 32, 32, 64, 64, 128, 128):
+        stride = filters // x.shape[-1]
+        shortcut = x if stride == 1 else normalized(x, filters, 1, stride)
+        x = relu(shortcut + normalized(relu(normalized(x, filters, 3, stride)), filters, 3, 1))
+    return keras.Model(image, keras.layers.Dense(10)(keras.layers.GlobalAveragePooling2D()(x)))
+
+
+def test_an_exported_resnet_with_open_sizes_is_served_as_it_is_explained(tmp_path):
+    keras.utils.set_random_seed(0)
+    model = resnet18()
+    model.export(str(tmp_path), verbose=False)
+    loaded, explained = tf.saved_model.load(str(tmp_path)), explain(tmp_path)
+    for shape in ((1, 64, 64, 3), (3, 37, 50, 3), (2, 1, 1, 3)):
+        image = tf.random.normal(shape)
+        with grappler.enabled():
+            (result,) = loaded.signatures["serving_default"](image=image).values()
+        np.testing.assert_allclose(result, model(image), atol=1e-4 * np.abs(result).max())
+    served = reports()[-1]
+    assert (served.calls, served.fallbacks) == (3, 0)
+    assert outline(explained) == outline(served)
+    assert explained.stock_share < 0.01

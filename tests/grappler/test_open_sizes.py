@@ -89,6 +89,24 @@ def test_an_empty_slice_is_empty():
     assert [x.shape[0] for x in optimized(whole_numbers((2, 8)))] == [1, 0]
 
 
+COUNTS = {
+    "of a tensor that may be empty": lambda x: tf.maximum(length(x[1:]), 1),
+    "of a broadcast": lambda x: tf.maximum(tf.broadcast_dynamic_shape([length(x) - 1], [1])[0], 1),
+    "that wraps": lambda x: length(x) * 1_000_003 // 7 % 97,
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_arithmetic_on_a_count_is_right_at_its_extremes(name):
+    def fn(x):
+        return x * tf.cast(COUNTS[name](x), "float32") + 1
+
+    optimized = Optimized(fn, [tf.TensorSpec((None, 8))])
+    for rows in (5, 1, 3000):
+        assert_same(optimized(whole_numbers((rows, 8))), fn(whole_numbers((rows, 8))))
+        assert rows != 5 or (optimized.report.kernels and not optimized.fallbacks)
+
+
 def convolution(taps, stride, padding, channels=17, op=tf.nn.conv2d, outputs=20):
     fn = with_gradients(lambda x, kernel: op(x, kernel, [1, stride, stride, 1], padding))
     return fn, channels, [(taps, taps, channels, outputs)]

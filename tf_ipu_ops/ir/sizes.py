@@ -120,14 +120,19 @@ def symbols(dims: Iterable[Dim]) -> set[Symbol]:
     return {name for dim in dims if isinstance(dim, Size) for names, _ in dim.terms for name in names}
 
 
-def free_symbols(dims: Iterable[Dim]) -> set[Symbol]:
-    """The free symbols on which `dims` depend."""
+def all_symbols(dims: Iterable[Dim]) -> set[Symbol]:
+    """The symbols of `dims`, and those that define them."""
     seen: set[Symbol] = set()
     pending = symbols(dims)
     while pending:
         seen |= pending
         pending = symbols(x for name in pending for x in name.operands) - seen
-    return {name for name in seen if not name.operands}
+    return seen
+
+
+def free_symbols(dims: Iterable[Dim]) -> set[Symbol]:
+    """The free symbols on which `dims` depend."""
+    return {name for name in all_symbols(dims) if not name.operands}
 
 
 def lone_symbol(dim: Dim) -> Symbol | None:

@@ -136,7 +136,10 @@ class Lowering(Builder):
         stages = self.kernel.stages[first:]
         require(all(0 not in stage.loops for stage in stages), "an operand is empty")
         results = [results] if isinstance(results, View) else results
-        for name in sizes.symbols(size for x in results for size in x.shape) if self.kernel.inputs else ():
+        held = (x.known for x in (*operands, *results) if isinstance(x, View) and not x.buffer.is_constant)
+        relied_on = sizes.all_symbols(value for values in held if values is not None for value in values.flat)
+        relied_on |= sizes.symbols(size for x in results for size in x.shape)
+        for name in relied_on if self.kernel.inputs else ():
             if name.kind == "extent":
                 self.assume(name.operands[0], 1, "its result is empty")
         return [x if x.buffer.known is not None else self.original(x) for x in results]

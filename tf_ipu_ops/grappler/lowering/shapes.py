@@ -53,6 +53,9 @@ def fold(b: Lowering, node: Node, operands: Sequence[View]) -> View | None:
     values: list[Any] = list(map(ARITHMETIC[node.op], *(array.reshape(-1).tolist() for array in spread)))
     if not all(abs(x) < 2**31 if isinstance(x, int) else x is not None and _is_small(x) for x in values):
         return None
+    for value in values if node.op == "Mul" and dtype == "int32" else ():
+        b.assume(2**31 - 1, value, "its product wraps")
+        b.assume(value, -(2**31), "its product wraps")
     return b.constant(np.array(values, object).reshape(spread[0].shape), dtype)
 
 

@@ -82,3 +82,8 @@ def test_a_float_limit_may_come_from_another_kernel():
     optimized = Optimized(with_neighbours(fn), [tf.TensorSpec([None])])
     assert_same(optimized(whole_numbers((70,))), with_neighbours(fn)(whole_numbers((70,))))
     assert ("Range" in optimized.fused_ops, optimized.fallbacks) == (True, 0)
+
+
+def test_a_range_keeps_the_sign_of_its_first_zero():
+    fn, x = with_neighbours(lambda x: x / tf.range(-0.0, -3, -1)), tf.ones(3)
+    assert_same(Optimized(fn)(x), fn(x))

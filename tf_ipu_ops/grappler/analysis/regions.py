@@ -37,10 +37,11 @@ def find_regions(graph: Graph, analysis: Analysis, branches: Mapping[Node, Branc
     while True:
         regions = _connected(graph.nodes, parents, kinds, _levels(graph.nodes, parents, kinds, analysis))
         # A kernel would have to copy a variable in order to hand it on, where TensorFlow only lends it.
+        # Nor could it overwrite a tensor that it only checks and hands on.
         lent = [
             node
             for node, region in regions.items()
-            if node.op == "ReadVariableOp"
+            if (node.op == "ReadVariableOp" or (node.op == "EnsureShape" and node.inputs[0].node not in kinds))
             and any(regions.get(user) is not region for user in analysis.consumers.get(node.output(), ()))
         ]
         if not lent:

@@ -99,7 +99,7 @@ def arange(b: Lowering, node: Node, start: View, limit: View, delta: View) -> Vi
     require(start.dtype in (*INDEX_TYPES, *_REAL), f"a range of {start.dtype} has no generated code")
     given = [*known(start, "start"), *known(limit, "limit"), *integers(delta, "step")]
     require(given[2] != 0, "its step is 0")
-    if any(isinstance(x, float) and not (x.is_integer() and abs(x) <= _MOST_COUNTED) for x in given):
+    if any(isinstance(x, float) and not _is_counted(x) for x in given):
         return _fractions(b, start, delta, given)
     first, stop, step = (int(x) if isinstance(x, float) else x for x in given)
     distance = sizes.expanded(stop - first) * (1 if step > 0 else -1)
@@ -108,6 +108,10 @@ def arange(b: Lowering, node: Node, start: View, limit: View, delta: View) -> Vi
     if isinstance(count, int) and count <= _MOST_KNOWN and start.dtype in INDEX_TYPES:
         return _indices(b, node, [first + i * step for i in range(count)])
     return b.cast(b.arange(count, first, step), start.dtype)
+
+
+def _is_counted(x: float) -> bool:
+    return x.is_integer() and abs(x) <= _MOST_COUNTED and repr(x) != "-0.0"
 
 
 def _fractions(b: Lowering, start: View, delta: View, given: Sequence[Any]) -> View:

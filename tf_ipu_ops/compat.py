@@ -26,7 +26,6 @@ pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")  # In 
 
 TF_VERSION = tuple(int(part) for part in tf.__version__.split(".")[:2])
 XLA_CLAMP_DROPS_NAN = TF_VERSION < (2, 22)  # It does in 2.6 and does not in 2.22.
-RANGE_MULTIPLIES = TF_VERSION >= (2, 22)  # It does in 2.22, and in 2.6 it adds its step up.
 CAST_TO_UINT8_THROUGH_UINT16 = ("float64", "float16") if TF_VERSION >= (2, 21) else ("float64",)
 
 keras = tf.keras  # Keras 3; tf_keras under TF_USE_LEGACY_KERAS=1; Keras 2.6 on TensorFlow 2.6.

@@ -8,7 +8,7 @@ import operator
 import numpy as np
 import pytest
 
-from tf_ipu_ops.compiler import machine
+from tf_ipu_ops.compiler import Machine, target
 from tf_ipu_ops.compiler.costs import Costs
 from tf_ipu_ops.compiler.schedule import sums
 from tf_ipu_ops.ir import printer, sizes
@@ -88,7 +88,7 @@ def test_a_segment_sum_in_both_its_forms(count, kind):
     b, rows = Builder(), np.tile(X, 8)
     labels = b.argument("int32", (7,))
     kernel = b.finish([reduce_segments(b, "add", b.argument("float32", (7, 16)), labels, count)], {})
-    kernel.stages = sums.arrange(kernel.stages[0], Costs(machine.host(2)), (), ())
+    kernel.stages = sums.arrange(kernel.stages[0], Costs(Machine(target.NAMED["haswell"], 2)), (), ())
     verify(kernel)
     assert kind in printer.text(kernel)
     (output,), _ = interpret(kernel, [np.int32([0, 2, -1, 2, 0, 0, count]), rows])

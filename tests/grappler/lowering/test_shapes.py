@@ -12,7 +12,6 @@ from tests.grappler.lowering.cases import (
     with_gradients,
     with_neighbours,
 )
-from tf_ipu_ops import compat
 
 pytestmark = needs_the_pass
 raw = tf.raw_ops
@@ -54,7 +53,7 @@ CASES = [
         ("float32", "float64"),
     ),
     Case("Range", lambda x: tf.range(tf.cast(shape(x)[0], x.dtype), -1, -3), [(N, 2)]),
-    *[Case("Range", lambda x: x * tf.range(0.1, 100, 0.3), [(N, 1)])] * compat.RANGE_MULTIPLIES,
+    Case("Range", lambda x: x * tf.range(0.1, 100, 0.3), [(N, 1)]),
     Case("GatherV2", lambda x: tf.gather(shape(x), [2, 0, 0]), [(N, 4, 3)]),
     Case("Mean", with_gradients(lambda x: tf.reduce_mean(x, [0, 2])), [(N, 4, 3)], exact=False),
 ]

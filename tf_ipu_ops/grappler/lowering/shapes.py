@@ -7,7 +7,6 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from tf_ipu_ops import compat
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, axis, broadcastable, integers, known, require, rule, shape_of
 from tf_ipu_ops.ir import sizes
@@ -116,7 +115,6 @@ def _is_counted(x: float) -> bool:
 
 def _fractions(b: Lowering, start: View, delta: View, given: Sequence[Any]) -> View:
     require(not sizes.symbols(given), "its length cannot be known before it runs")
-    require(compat.RANGE_MULTIPLIES, "this TensorFlow adds its steps up one by one")
     first, stop, step = np.array(given, start.dtype)
     with np.errstate(all="ignore"):
         count = np.ceil((stop - first) / step)

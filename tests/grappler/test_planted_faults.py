@@ -8,13 +8,25 @@ from tests.grappler import differential
 from tests.grappler.harness import needs_the_pass
 from tf_ipu_ops.compiler import codegen
 from tf_ipu_ops.compiler.codegen.function import Function
+from tf_ipu_ops.compiler.routines import Assembler
 from tf_ipu_ops.compiler.schedule import blocks, loop_fusion
 from tf_ipu_ops.compiler.target import host
 from tf_ipu_ops.compiler.vecmath import arithmetic
 from tf_ipu_ops.custom_ops import eager
 from tf_ipu_ops.custom_ops.cpu import elementwise, runtime
 from tf_ipu_ops.grappler import pipeline
-from tf_ipu_ops.grappler.passes import emission, fusion, identities, inplace, patterns, tensor_lists, unrolling
+from tf_ipu_ops.grappler.analysis import nesting
+from tf_ipu_ops.grappler.passes import (
+    emission,
+    enclosing,
+    fusion,
+    identities,
+    inplace,
+    list_gradients,
+    patterns,
+    tensor_lists,
+    unrolling,
+)
 from tf_ipu_ops.grappler.passes.fusion import KernelNode
 
 pytestmark = needs_the_pass
@@ -58,6 +70,19 @@ def forgets_what_the_fallback_does(graph):
             node.attributes["original"].s = node.attributes["original"].s.replace(b"\x12\x03Sub", b"\x12\x03Mul")
 
 
+def forgets_an_earlier_gradient(graph):
+    for node in graph:
+        if node.op == "TensorListSetItem" and node.inputs[2].node.name.startswith(f"{node.name}/AddN"):
+            node.inputs[2] = node.inputs[2].node.inputs[1]
+
+
+def mixes_up_what_enters_a_loop(graph):
+    for node in graph:
+        alike = [i for i, x in enumerate(node.inputs) if x.type.dtype == "float32" and x.type.shape]
+        if node.op == "IpuLoop" and alike[1:] and node.inputs[alike[0]].type == node.inputs[alike[1]].type:
+            node.inputs[alike[0]] = node.inputs[alike[1]]
+
+
 AFTER_A_PASS = {
     patterns.rewrite_patterns: (loses_a_sign, "transcendental gradient"),
     identities.bypass: (bypasses_a_negation, "unary"),
@@ -65,6 +90,8 @@ AFTER_A_PASS = {
     fusion.fuse: (mixes_up_two_operands, "binary"),
     inplace.select_in_place: (overwrites_whatever_fits, "stock_only cut binary"),
     emission.compile_kernels: (forgets_what_the_fallback_does, "binary"),
+    list_gradients.add_to_elements: (forgets_an_earlier_gradient, "rereading"),
+    enclosing.enclose_loops: (mixes_up_what_enters_a_loop, "nested_loops"),
 }
 
 
@@ -114,6 +141,27 @@ def test_a_schedule_that_merges_loops_across_a_transpose(planted):
 
     planted.setattr(loop_fusion, "_passes_in_registers", same_count)
     assert_noticed(planted, "binary transpose cut")
+
+
+def test_a_routine_that_passes_on_its_state_one_tensor_at_a_time(planted):
+    move = Assembler.move
+
+    def in_turn(assembler, inputs, outputs):
+        for pair in reversed(list(zip(inputs, outputs))):
+            move(assembler, pair[:1], pair[1:])
+
+    planted.setattr(Assembler, "move", in_turn)
+    assert_noticed(planted, "nested_loops")
+
+
+def test_a_routine_that_takes_the_wrong_arm(planted):
+    choice = nesting.Choice
+
+    def swapped(test, arms, merges):
+        return choice(test, arms[::-1], {merge: inputs[::-1] for merge, inputs in merges.items()})
+
+    planted.setattr(nesting, "Choice", swapped)
+    assert_noticed(planted, "nested_loops")
 
 
 def test_a_partial_sum_that_starts_from_one(planted):

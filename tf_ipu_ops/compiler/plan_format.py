@@ -1,4 +1,4 @@
-"""The layout of a plan, which tells the shim how to run one kernel. The shim's structs are generated from these."""
+"""The layouts of plans and routines, which tell the shim how to run a kernel and a loop. Its structs come from here."""
 
 # ruff: noqa: UP006  These annotations are evaluated, also on Python 3.8.
 from __future__ import annotations
@@ -90,12 +90,16 @@ class Phase(NamedTuple):
 
 
 class Wave(NamedTuple):
-    """Phases that need nothing of each other, with the slots to allocate before, and to check and release after."""
+    """Phases that need nothing of each other, with the slots to allocate before, and to check and release after.
+
+    In a loop, where other threads are awake already, it uses them if `parallel` is positive.
+    """
 
     allocate: List[int]
     checks: List[int]
     release: List[int]
     phases: List[Phase]
+    parallel: Size
 
 
 class Schedule(NamedTuple):
@@ -112,10 +116,12 @@ class Schedule(NamedTuple):
 class Preparation(NamedTuple):
     """A tensor that follows from the arguments `sources` alone, and is kept for as long as they are unchanged.
 
-    It is the slot after the arguments of its schedule. Those with equal `recipe`s give equal tensors.
+    It is the slot after the arguments of its schedule. Those with equal `recipe`s give equal tensors. Unless it
+    is `lasting`, it is kept only while the loop around its kernel runs.
     """
 
     recipe: List[int]
+    lasting: int
     sources: List[int]
     schedule: Schedule
 
@@ -143,6 +149,34 @@ class PlanRecord(NamedTuple):
     functions: List[int]
 
 
+class Action(enum.IntEnum):
+    RUN, MOVE, BRANCH = range(3)
+
+
+class Instruction(NamedTuple):
+    """A step of a routine, over registers that hold tensors. It starts by emptying the registers `release`.
+
+    RUN runs a node, and MOVE copies all its inputs to its outputs at once. BRANCH goes to the one of `targets` that
+    its input numbers, or else to the last. An input that it `takes` is needed by nothing later, and is emptied.
+    """
+
+    action: Action
+    node: int
+    inputs: List[int]
+    takes: List[int]
+    outputs: List[int]
+    release: List[int]
+    targets: List[int]
+
+
+class Routine(NamedTuple):
+    """A loop with all that is nested in it. Its op's inputs are the first registers."""
+
+    registers: int
+    instructions: List[Instruction]
+    results: List[int]
+
+
 def flatten(record: Any, words: list[int]) -> list[int]:
     """Appends a record's numbers to `words`: a struct field by field, and a list after its length."""
     if type(record) is list:
@@ -158,7 +192,8 @@ def flatten(record: Any, words: list[int]) -> list[int]:
 def header() -> str:
     """The C++ structs. Each has a method `Fields`, which hands its fields to a visitor in order."""
     lines = ["#pragma once", "#include <cstdint>", "#include <vector>", "namespace ipu {"]
-    lines += [f"constexpr int kGridRank = {GRID_RANK};", *dict.fromkeys(_declarations(PlanRecord)), "}", ""]
+    structs = dict.fromkeys((*_declarations(PlanRecord), *_declarations(Routine)))
+    lines += [f"constexpr int kGridRank = {GRID_RANK};", *structs, "}", ""]
     return "\n".join(lines)
 
 

@@ -7,7 +7,7 @@ import hashlib
 import struct
 from typing import Callable, Mapping, Sequence
 
-from tf_ipu_ops.compiler import codegen, plan_format, schedule
+from tf_ipu_ops.compiler import codegen, plan_format, repetition, schedule
 from tf_ipu_ops.compiler.binding import Symbols
 from tf_ipu_ops.compiler.codegen.function import COLUMNS, ROWS, itemsize, numbered_bounds, operands_of
 from tf_ipu_ops.compiler.costs import CHUNK_CYCLES, WAKE_CYCLES, Costs
@@ -42,6 +42,7 @@ class Draft:
         arguments = (*kernel.inputs, *kernel.variables)
         self._arguments = {tensor.buffer: number for number, tensor in enumerate(arguments)}
         self._preparations: dict[tuple[str, tuple[int, ...]], tuple[int, Preparation]] = {}
+        self._passing = kernel.passing
         self._recipes: dict[str, plan_format.Schedule] = {}
 
         symbols = Symbols(arguments)
@@ -90,7 +91,8 @@ class Draft:
             own = schedule.schedule(kernel, Costs(self.machine))
             self._recipes[recipe] = _Tables(self, kernel, own, (), Symbols(())).record
         digest = struct.unpack("2q", hashlib.blake2b(recipe.encode(), digest_size=16).digest())
-        preparation = Preparation(list(digest), list(sources), self._recipes[recipe])
+        lasting = self._passing.isdisjoint(tensor.buffer for tensor in kernel.inputs)
+        preparation = Preparation(list(digest), lasting, list(sources), self._recipes[recipe])
         return self._preparations.setdefault((recipe, sources), (len(self._preparations), preparation))[0]
 
 
@@ -122,8 +124,10 @@ class _Tables:
         self.places[POSITIONS] = Place.POSITION, 0
         arena_bytes = self._place_temporaries(kernel, own, overwritten, set(results))
 
-        waves = [plan_format.Wave([], [], [], list(map(self._phase, wave))) for wave in own.waves]
-        waves = waves or [plan_format.Wave([], [], [], [])]
+        waves = [
+            plan_format.Wave([], [], [], list(map(self._phase, wave)), symbols.size(repetition.gain_of_sharing(wave)))
+            for wave in own.waves or [[]]
+        ]
         kept = {*kernel.results, *own.checks}
         for buffer, (place, _) in self.places.items():
             if place in (Place.ALLOCATED, Place.PREPARED):

@@ -23,7 +23,8 @@ def text(kernel: Kernel, schedules: Sequence[Schedule]) -> str:
     printer = _SchedulePrinter(kernel)
     lines = ["Stages:", *indented(printer.kernel(kernel))]
     for number, own in enumerate(schedules):
-        use = "" if len(schedules) == 1 else " for many small examples" if number == 0 else " for other sizes"
+        first = " for many small examples" if own.room is None else " for little work"
+        use = "" if len(schedules) == 1 else first if number < len(schedules) - 1 else " for other sizes"
         lines += ["", f"Schedule{use}:", *indented(printer.schedule(own))]
     return "\n".join([*lines, "", *_LEGEND, *[_ESTIMATES] * printer.has_estimates])
 

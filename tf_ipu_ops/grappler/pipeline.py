@@ -7,16 +7,27 @@ import time
 from tf_ipu_ops.grappler import marks
 from tf_ipu_ops.grappler.graph import Graph
 from tf_ipu_ops.grappler.options import Options
-from tf_ipu_ops.grappler.passes import emission, fusion, identities, inplace, patterns, unrolling
+from tf_ipu_ops.grappler.passes import (
+    emission,
+    enclosing,
+    fusion,
+    identities,
+    inplace,
+    list_gradients,
+    patterns,
+    unrolling,
+)
 from tf_ipu_ops.grappler.record import Record
 
 PASSES = (
     patterns.rewrite_patterns,  # Before fusion, which hides the nodes that patterns match.
     identities.bypass,
     unrolling.unroll_loops,
+    list_gradients.add_to_elements,
     fusion.fuse,
     inplace.select_in_place,  # After all rewriting: it depends on who reads each tensor.
     emission.compile_kernels,
+    enclosing.enclose_loops,
 )
 
 
@@ -27,7 +38,7 @@ def run(graph: Graph, options: Options, function: str) -> Record:
     marks.collapse(graph)  # Before the identities go, which delimit the marks.
     for step in PASSES:
         step(graph, options, record)
-    if record.kernels or record.patterns:
+    if record.kernels or record.loops or record.patterns:
         marks.restore(graph)
         identities.shield_outputs(graph)
         record.graph_def = graph.to_graph_def()

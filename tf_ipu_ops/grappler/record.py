@@ -55,6 +55,13 @@ class KernelReport(NamedTuple):
         return "\n".join(self.sources)
 
 
+class LoopReport(NamedTuple):
+    node: str
+    """The name of the op that runs the loop, with all that is nested in it."""
+    steps: tuple[tuple[str, str], ...]
+    """The name and the op of each kernel and each stock op that it calls."""
+
+
 class InplaceChoice(NamedTuple):
     node: str
     variant: str
@@ -93,6 +100,7 @@ class Record:
     function: str = ""
     patterns: dict[str, int] = dataclasses.field(default_factory=dict)
     kernels: list[KernelReport] = dataclasses.field(default_factory=list)
+    loops: list[LoopReport] = dataclasses.field(default_factory=list)
     inplace: list[InplaceChoice] = dataclasses.field(default_factory=list)
     declined: list[Refusal] = dataclasses.field(default_factory=list)
     original_graph_def: graph_pb2.GraphDef = dataclasses.field(default_factory=graph_pb2.GraphDef)

@@ -306,6 +306,8 @@ class Kernel:
     """Sizes that must not be negative, each with the node that needs that. They too refuse the arguments."""
     steady: set[Buffer] = dataclasses.field(default_factory=set)
     """Arguments that seldom change between calls, so that what follows from them alone is worth keeping."""
+    passing: set[Buffer] = dataclasses.field(default_factory=set)
+    """Those of `steady` that are so only while the loop around the kernel runs."""
 
     @property
     def results(self) -> set[Buffer]:

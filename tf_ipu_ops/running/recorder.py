@@ -23,7 +23,7 @@ def start(path: str, settings: str) -> None:
 
     def note(key: str, record: Record) -> None:
         text = None
-        if record.kernels or record.patterns:
+        if record.kernels or record.loops or record.patterns:
             text = f"\n{summary.text(record, 8)}" if whole_reports else f"  {summary.headline(record)}"
         journal.note_function(path, key, text)
 

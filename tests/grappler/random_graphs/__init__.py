@@ -19,6 +19,7 @@ STEPS = [
     *(state.gradient, state.gradient, state.assign, state.assign, state.read),
     *(control_flow.control_edge, control_flow.cond, control_flow.while_loop, control_flow.nest, control_flow.nest),
     *(control_flow.recurrence, control_flow.ragged_list, control_flow.growing_list),
+    *(control_flow.nested_loops, control_flow.rereading),
     *open_sizes.STEPS,
 ]
 

@@ -48,6 +48,31 @@ def while_loop(w):
     w.define(off_the_tape(w, f"tf.while_loop({loop})[1]", w.chance(0.6)), [x, y], kinked=True)
 
 
+def nested_loops(w):
+    """Two values that change places in an outer loop, around a branch on data and a loop whose length varies."""
+    x = w.pick(NUMBERS, exact=True)
+    (first, y), (second, z) = _body(w, x), _body(w, x)
+    require(y.kind is z.kind is x.kind is Kind.WHOLE)
+    inner = f"tf.while_loop(lambda j, g: j < i, lambda j, g: (j + 1, {first.format('g')}), (0, a))[1]"
+    step = w.rng.choice([inner, f"tf.cond({_predicate('b')}, lambda: {inner}, lambda: {second.format('a')})"])
+    loop = f"lambda i, a, b: i < opaque({w.rng.randint(0, 3)}), lambda i, a, b: (i + 1, b, {step}), (0, {x}, -{x})"
+    is_recorded = x.dtype in WIDE and not w.depth and w.chance(0.15)
+    text = off_the_tape(w, f"tf.while_loop({loop})[{w.rng.randint(1, 2)}]", not is_recorded)
+    result = w.define(text, [x, y, z], kinked=True)
+    if is_recorded:
+        gradient(w, result, [x])
+
+
+def rereading(w):
+    """A loop that reads some elements of a list more than once, and others never."""
+    x = w.pick(WIDE, ranks=(1, 2, 3))
+    require(0 < x.shape[0] <= 6 and not w.depth)
+    step = f"h / 2 + rows.read(i * {w.rng.randint(1, 2)} % {x.shape[0]})"
+    loop = f"tf.while_loop(lambda i, h: i < opaque(7), lambda i, h: (i + 1, {step}), (0, {x}[0]))[1]"
+    rows = f"tf.TensorArray({x}.dtype, {x.shape[0]}, clear_after_read=False).unstack({x})"
+    gradient(w, w.define(f"(lambda rows: {loop})({rows})", [x], Kind.CLOSE), [x])
+
+
 def recurrence(w):
     """A loop over the first axis, which keeps its results, and what its gradient needs, in tensor lists."""
     x = w.pick(WIDE, ranks=(2, 3))

@@ -39,6 +39,8 @@ class Schedule(NamedTuple):
     """The buffers that are kept from call to call, and the kernel that makes each from steady arguments."""
     checks: list[Buffer]
     """The kernel's, and those that its rewrites need."""
+    room: Dim | None = None
+    """If it is for one thread: a size that is negative where there is work for more."""
 
     @property
     def phases(self) -> list[BlockedPhase]:
@@ -47,7 +49,8 @@ class Schedule(NamedTuple):
     @property
     def conditions(self) -> list[Dim]:
         """One of these is negative for the sizes that it suits badly."""
-        found = dict.fromkeys(condition for phase in self.phases for condition in phase.conditions)
+        own = (condition for phase in self.phases for condition in phase.conditions)
+        found = dict.fromkeys(own if self.room is None else [self.room])
         return [condition for condition in found if not isinstance(condition, int) and not sizes.at_least(condition, 0)]
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Sequence
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2
 
-from tf_ipu_ops.compiler import Program, flatten, mapped
+from tf_ipu_ops.compiler import Program, Routine, flatten, mapped
 from tf_ipu_ops.custom_ops.cpu import runtime
 
 _resident: dict[bytes, tuple[mmap.mmap, int]] = {}
@@ -32,6 +32,11 @@ def link(programs: Sequence[Program], resident: bool = False) -> list[Linked]:
         packed = attr_value_pb2.AttrValue.ListValue(i=flatten(record, [address]), s=[image] * (not resident))
         linked.append(Linked(runtime.seal(packed.SerializeToString()), sources))
     return linked
+
+
+def routine_attribute(routine: Routine, nodes: bytes) -> bytes:
+    """The `routine` attribute of a loop's op. `nodes` is a GraphDef of those that its instructions number."""
+    return runtime.seal(attr_value_pb2.AttrValue.ListValue(i=flatten(routine, []), s=[nodes]).SerializeToString())
 
 
 @functools.lru_cache(maxsize=None)

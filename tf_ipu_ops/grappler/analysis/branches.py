@@ -14,6 +14,11 @@ class Branch(NamedTuple):
     loops: tuple[str, ...] = ()
     conditions: FrozenSet[_Condition] = frozenset()  # noqa: UP006  Evaluated on Python 3.8.
 
+    @property
+    def is_in_arm(self) -> bool:
+        """Whether it runs in only some iterations of its innermost loop."""
+        return any(depth == len(self.loops) and test.node.op != "LoopCond" for test, _, depth in self.conditions)
+
 
 def find_branches(graph: Graph) -> dict[Node, Branch]:
     branches: dict[Node, Branch] = {}

@@ -11,16 +11,20 @@ from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.ir.kernel import Contraction
 
 FREE_OPS = frozenset({"_Arg", "_Retval", "Const", "Identity", "NoOp", "ReadVariableOp", *CONTROL_FLOW})
+_VIEWS = ("Reshape", "ExpandDims", "Squeeze", "EnsureShape", "StopGradient", "VariableShape")
 _HEAVY_COST = 8
 """From this many instructions an element, generated code beats TensorFlow's even for a single op."""
 _FEWEST_SCALAR_OPS = 4
 """TensorFlow runs fewer in less time than a kernel takes to start."""
 
 
-def require_gain(members: Sequence[Node], analysis: Analysis) -> None:
+def require_gain(members: Sequence[Node], analysis: Analysis, is_enclosed: bool) -> None:
+    """In a loop that `is_enclosed` in one op, any kernel starts sooner than a stock op does."""
     working = [node for node in members if analysis.stages[node]]
     stages = [stage for node in working for stage in analysis.stages[node]]
     if any(isinstance(node, MarkedNode) for node in working):
+        return
+    if is_enclosed and any(node.op not in _VIEWS and node.op not in FREE_OPS for node in members):
         return
     if len(working) < 2:
         is_heavy = any(stage.cost >= _HEAVY_COST or isinstance(stage, Contraction) for stage in stages)

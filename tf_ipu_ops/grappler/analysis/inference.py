@@ -8,7 +8,7 @@ only one branch of a `cond` needs is assumed only there.
 from __future__ import annotations
 
 import dataclasses
-from typing import Hashable, Sequence
+from typing import Any, Hashable, Sequence
 
 import numpy as np
 
@@ -113,11 +113,16 @@ class _Inference:
     def _pass_on(self, node: Node) -> None:
         """Carries ranks and shape values through control flow, and through the lists that loops keep for gradients."""
         if node.op == "TensorListPushBack":
-            pushed, origin = node.inputs[1].type, _origin(node.inputs[0])
+            pushed, origin = node.inputs[1].type, list_origin(node.inputs[0])
             is_first = origin not in self.list_elements  # Otherwise, a pop may give the element of either push.
             self.list_elements[origin] = pushed if is_first else TensorType(pushed.dtype)
-        elif node.op == "TensorListPopBack" and _origin(node.inputs[0]) in self.list_elements:
-            node.types[1] = _refined(node.types[1], self.list_elements[_origin(node.inputs[0])], keeps_values=True)
+        elif node.op == "TensorListPopBack" and list_origin(node.inputs[0]) in self.list_elements:
+            pushed = self.resolved(self.list_elements[list_origin(node.inputs[0])])
+            node.types[1] = _with_fixed_sizes(_refined(node.types[1], pushed, keeps_values=True), pushed)
+        elif node.op == "StridedSlice" and node.types[0].shape is None:
+            node.types[0] = node.types[0]._replace(shape=_indexed_shape(node))
+        elif node.op == "TensorListGetItem" and node.types[0].shape is None:
+            node.types[0] = _element(node.types[0], self.resolved(node.inputs[2].type).known)
         elif node.op in PASSES_ON and node not in self.analysis.constants:
             source = carried(node).type
             if node.op == "Switch" and node.inputs[1].node.op != "LoopCond" and source.shape is not None:
@@ -153,6 +158,30 @@ def _expected(node: Node, x: View) -> TensorType:
     return TensorType(x.dtype, x.shape, x.known if x.dtype in INDEX_TYPES or x.size == 0 or node.op == "Cast" else None)
 
 
+def _element(own: TensorType, shape: Any) -> TensorType:
+    """With the shape that its reader names, if that is whole."""
+    dims = None if shape is None or shape.ndim != 1 else tuple(shape.tolist())
+    return own._replace(shape=dims) if dims is not None and all(map(sizes.is_extent, dims)) else own
+
+
+def _with_fixed_sizes(own: TensorType, source: TensorType) -> TensorType:
+    if own.shape is None or source.shape is None or len(own.shape) != len(source.shape):
+        return own
+    return own._replace(shape=tuple(b if isinstance(b, int) else a for a, b in zip(own.shape, source.shape)))
+
+
+def _indexed_shape(node: Node) -> tuple[Dim, ...] | None:
+    """Of a slice such as `x[:, i]`, which takes one element or all of each axis, wherever its indices point."""
+    shape = node.inputs[0].type.shape
+    masks = {name: node.attribute(f"{name}_mask", 0) for name in ("begin", "end", "ellipsis", "new_axis")}
+    dropped, steps = node.attribute("shrink_axis_mask", 0), node.inputs[3].type.known
+    if shape is None or steps is None or masks["ellipsis"] or masks["new_axis"]:
+        return None
+    whole = masks["begin"] & masks["end"]
+    is_plain = all(dropped >> i & 1 or (whole >> i & 1 and step in (1, -1)) for i, step in enumerate(steps.flat))
+    return tuple(size for i, size in enumerate(shape) if not dropped >> i & 1) if is_plain else None
+
+
 def _refined(own: TensorType, source: TensorType, keeps_values: bool) -> TensorType:
     if source.shape is None or own.dtype != source.dtype:
         return own
@@ -161,7 +190,7 @@ def _refined(own: TensorType, source: TensorType, keeps_values: bool) -> TensorT
     return source._replace(known=None) if own.shape is None else own
 
 
-def _origin(x: Output) -> Node:
+def list_origin(x: Output) -> Node:
     while x.node.op in (*PASSES_ON, "TensorListPushBack", "TensorListPopBack"):
         x = carried(x.node)
     return x.node

@@ -7,7 +7,7 @@ the nodes of one level and returns to them, and regions are convex by constructi
 
 from __future__ import annotations
 
-from typing import Hashable, Mapping, Sequence
+from typing import Collection, Hashable, Mapping, Sequence
 
 from tf_ipu_ops.grappler.analysis.branches import Branch
 from tf_ipu_ops.grappler.analysis.inference import Analysis
@@ -28,14 +28,18 @@ def hoist_constants_controls(graph: Graph, analysis: Analysis) -> None:
             node.controls = {before: None for before in node.controls if before not in analysis.constants}
 
 
-def find_regions(graph: Graph, analysis: Analysis, branches: Mapping[Node, Branch]) -> list[list[Node]]:
+def find_regions(
+    graph: Graph, analysis: Analysis, branches: Mapping[Node, Branch], enclosed: Collection[Node]
+) -> list[list[Node]]:
+    """Nodes that are `enclosed` in a loop's op run in turn anyway, so they need no link to share a region."""
+    together = {node for node in enclosed if not branches[node].is_in_arm}
     waits = Waits(graph).groups(analysis.stages)
     kinds: dict[Node, Hashable] = {node: (node.device, branches[node], waits[node]) for node in analysis.stages}
     parents = graph.parents()
     for node in kinds:
         parents[node] = [parent for parent in parents[node] if parent not in analysis.constants]
     while True:
-        regions = _connected(graph.nodes, parents, kinds, _levels(graph.nodes, parents, kinds, analysis))
+        regions = _connected(graph.nodes, parents, kinds, _levels(graph.nodes, parents, kinds, analysis), together)
         # A kernel would have to copy a variable in order to hand it on, where TensorFlow only lends it.
         # Nor could it overwrite a tensor that it only checks and hands on.
         lent = [
@@ -86,12 +90,14 @@ def _connected(
     parents: Mapping[Node, Sequence[Node]],
     kinds: Mapping[Node, Hashable],
     levels: Mapping[Node, int],
+    together: Collection[Node],
 ) -> dict[Node, list[Node]]:
     """For each node that can be lowered, its region's members, in order: those linked by edges or shared inputs."""
     neighbours: dict[Node, list[Node]] = {node: [] for node in kinds}
     first_readers: dict[Hashable, Node] = {}
     for node, kind in kinds.items():
-        shared = [x for x in node.inputs if x.node.op != "Const" and x.type.shape]
+        shared: list[Hashable] = [x for x in node.inputs if x.node.op != "Const" and x.type.shape]
+        shared += [None] * (node in together)
         fellows = [first_readers.setdefault((x, kind, levels[node]), node) for x in shared]
         for other in (*parents[node], *fellows):
             if levels[other] == levels[node]:

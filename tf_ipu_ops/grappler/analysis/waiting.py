@@ -12,12 +12,13 @@ from __future__ import annotations
 import functools
 import operator
 import re
+import weakref
 from typing import Callable, Collection, Hashable, Iterable, Sequence
 
 from tf_ipu_ops.grappler.graph import Graph, Node
 
 _READS = re.compile(
-    r"_Arg|_Retval|ReadVariableOp|VariableShape|Var(Handle|IsInitialized)Op|ResourceGather(Nd)?|Timestamp"
+    r"_Arg|_Retval|ReadVariableOp|VariableShape|Var(Handle|IsInitialized)Op|ResourceGather(Nd)?|Timestamp|DeepCopy"
     r"|Random(?!ShuffleQueue|Dataset)\w+|\w*TruncatedNormal|Multinomial|HashTable(V2)?|LookupTable(Find|Size)(V2)?"
 )
 _SIGNALS = re.compile(
@@ -27,11 +28,13 @@ _SIGNALS = re.compile(
 """These return at once, but others can see what they do. Any stateful op that is in neither list may block."""
 _INPUT_PIPELINE = re.compile("Iterator|Dataset")
 _EVERY = -1
+_polling: weakref.WeakKeyDictionary[Node, bool] = weakref.WeakKeyDictionary()
+"""The first answer stands: once a loop's counter shares a kernel with its body, it seems to depend on the weights."""
 
 
 class Waits:
     def __init__(self, graph: Graph) -> None:
-        blocking = [node for node in graph if _may_block(node)]
+        blocking = [node for node in graph if may_block(node)]
         if all(_INPUT_PIPELINE.search(node.op) for node in blocking):
             # Were a pipeline taken to wait for its reader's variables, each training step would be cut at its counters.
             self._awaited = {node for node in blocking if "GetNext" not in node.op}
@@ -88,9 +91,9 @@ class Waits:
             self._solve(order)
 
 
-def _may_block(node: Node) -> bool:
+def may_block(node: Node) -> bool:
     if node.op == "LoopCond":
-        return _polls(node)
+        return _polling[node] if node in _polling else _polling.setdefault(node, _polls(node))
     return node.op == "PyFuncStateless" or (node.stateful and not _is_prompt(node.op))
 
 

@@ -32,7 +32,7 @@ def compile_kernels(graph: Graph, options: Options, record: Record) -> None:
         node.attributes = {
             "Tin": attribute_value([tf.as_dtype(x.type.dtype) for x in node.arguments]),
             "Tout": attribute_value([tf.as_dtype(output.dtype) for output in node.types]),
-            "shapes": _proven_shapes(node.results),
+            "shapes": proven_shapes(node.results),
             "kernel": attribute_value(attribute),
             "original": attribute_value(_original(node, graph).SerializeToString()),
             "description": attribute_value(description),
@@ -42,7 +42,7 @@ def compile_kernels(graph: Graph, options: Options, record: Record) -> None:
         record.kernels.append(KernelReport(node.name, members, sources, *figures, Deferred(program.text)))
 
 
-def _proven_shapes(tensors: Sequence[Output]) -> attr_value_pb2.AttrValue:
+def proven_shapes(tensors: Sequence[Output]) -> attr_value_pb2.AttrValue:
     """Not the expected shapes: those are guesses, which Grappler would take for facts."""
     return _shapes(x.node.inferred[x.index] for x in tensors)
 
@@ -92,7 +92,7 @@ def _original(node: KernelNode, graph: Graph) -> graph_pb2.GraphDef:
     shielded = _shielded(node)
     count = len(node.kernel.inputs)
     for i, x in enumerate(node.arguments[:count]):
-        names[x] = boundary("_Arg", i, x, [], _output_shapes=_proven_shapes([x]))
+        names[x] = boundary("_Arg", i, x, [], _output_shapes=proven_shapes([x]))
     for i, (x, (variable, _)) in enumerate(zip(node.arguments[count:], node.kernel.variables), count):
         dtypes, shapes = attribute_value([tf.as_dtype(variable.dtype)]), _shapes([variable_shape(x)])
         names[x] = boundary("_Arg", i, x, [], _handle_dtypes=dtypes, _handle_shapes=shapes)

@@ -10,10 +10,10 @@ from typing import Sequence
 
 from tf_ipu_ops import compiler
 from tf_ipu_ops.compiler import Machine, Memory
-from tf_ipu_ops.grappler.analysis import costs, inference, reasons, regions
+from tf_ipu_ops.grappler.analysis import costs, inference, loops, reasons, regions
 from tf_ipu_ops.grappler.analysis.inference import Analysis
 from tf_ipu_ops.grappler.analysis.weights import Weights
-from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType
+from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Graph, Node, Output, TensorType
 from tf_ipu_ops.grappler.lowering import Declined, Lowering
 from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.grappler.options import PACKAGE_OPS_ONLY, Options
@@ -54,19 +54,24 @@ def fuse(graph: Graph, options: Options, record: Record) -> None:
     regions.hoist_constants_controls(graph, analysis)
     if options is PACKAGE_OPS_ONLY:
         analysis.stages = {node: stages for node, stages in analysis.stages.items() if isinstance(node, MarkedNode)}
+    enclosures = loops.choose(graph, analysis.branches, analysis.stages.__contains__)[0] if options.fuse else []
+    enclosed = {node for enclosure in enclosures for node in enclosure.nodes}
+    for node in enclosed:
+        if node.op == "Identity" and _is_at_edge(node, analysis):
+            analysis.stages.pop(node, None)
     if options.fuse or options is PACKAGE_OPS_ONLY:
-        found = regions.find_regions(graph, analysis, analysis.branches)
+        found = regions.find_regions(graph, analysis, analysis.branches, enclosed)
     else:
         found = [[node] for node in analysis.stages if isinstance(node, MarkedNode) and not node.is_pattern]
     record.declined += reasons.refused_nodes(graph, analysis, package_ops_only=not options.fuse)
 
     kernels: dict[Node, Node] = {}
     outputs: dict[Output, Output] = {}
-    weights = Weights(graph)
+    weights = Weights(graph, analysis.branches)
     for members in found:
         try:
-            costs.require_gain(members, analysis)
-            node = _kernel_node(graph, members, analysis, weights, host)
+            costs.require_gain(members, analysis, members[0] in enclosed)
+            node = _kernel_node(graph, members, analysis, weights, host, members[0] in enclosed)
         except Declined as refusal:
             record.declined += reasons.refused_region(members, analysis, str(refusal))
             continue
@@ -77,6 +82,12 @@ def fuse(graph: Graph, options: Options, record: Record) -> None:
         ]
     record.stock_share = costs.stock_share(graph, analysis, kernels)
     graph.substitute(kernels, outputs)
+
+
+def _is_at_edge(node: Node, analysis: Analysis) -> bool:
+    """Whether only control flow reads it. A routine then passes it on for nothing, which a kernel would not."""
+    users = analysis.consumers.get(node.output(), ())
+    return bool(users) and all(user.op in CONTROL_FLOW for user in users)
 
 
 def _freed(types: dict[Output, TensorType]) -> dict[Output, TensorType]:
@@ -95,7 +106,7 @@ def _freed(types: dict[Output, TensorType]) -> dict[Output, TensorType]:
 
 
 def _kernel_node(
-    graph: Graph, members: Sequence[Node], analysis: Analysis, weights: Weights, host: Machine
+    graph: Graph, members: Sequence[Node], analysis: Analysis, weights: Weights, host: Machine, is_enclosed: bool
 ) -> KernelNode:
     inside = set(members)
     b = Lowering(analysis.consumers)
@@ -122,7 +133,9 @@ def _kernel_node(
     arguments.extend(b.handles)
     kernel = b.finish([views[x] for x in results], b.assigned)
     given = zip(arguments, (*kernel.inputs, *kernel.variables))
-    kernel.steady = {buffer for x, (buffer, _) in given if x in weights and not sizes.symbols([buffer.size])}
+    fixed = {buffer: x for x, (buffer, _) in given if not sizes.symbols([buffer.size])}
+    kernel.passing = {buffer for buffer, x in fixed.items() if is_enclosed and weights.is_so_only_in_loop(x)}
+    kernel.steady = {buffer for buffer, x in fixed.items() if x in weights} | kernel.passing
     return KernelNode(
         name=_name(graph, members, analysis),
         op="IpuStatefulKernel" if b.handles else "IpuKernel",
@@ -134,13 +147,13 @@ def _kernel_node(
         members={member: (member.inputs, list(member.controls)) for member in members},
         arguments=arguments,
         results=results,
-        program=compiler.compile(kernel, host),
+        program=compiler.compile(kernel, host, in_loop=is_enclosed),
     )
 
 
 def _name(graph: Graph, members: Sequence[Node], analysis: Analysis) -> str:
     """For the profiler: the scope that the members share, and the ops that take the most time."""
-    working = [node for node in members if analysis.stages[node]]
+    working = [node for node in members if analysis.stages[node]] or members
     if len(working) == 1 and working[0].name not in graph.required:
         return working[0].name
     work: collections.Counter[str] = collections.Counter()

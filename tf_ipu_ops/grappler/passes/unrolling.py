@@ -1,8 +1,7 @@
-"""Unrolls loops whose trip count is a constant, such as a recurrent layer's.
+"""Unrolls short loops whose trip count is a constant, such as a recurrent layer's.
 
-TensorFlow's executor spends longer on each iteration than a small cell's arithmetic takes, and keeps
-every intermediate for the gradient. Unrolled, a block of rows goes through all steps, forward and
-backward, in one kernel.
+A loop runs its kernels in turn, and keeps every intermediate for the gradient. Unrolled, a block of rows goes
+through all steps, forward and backward, in one kernel, which for a short loop is about twice as fast.
 """
 
 from __future__ import annotations
@@ -28,12 +27,12 @@ from tf_ipu_ops.grappler.lowering import RULES
 from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.passes import identities
 from tf_ipu_ops.grappler.passes.tensor_lists import LIST_OPS, forward_elements
-from tf_ipu_ops.grappler.record import Record, Refusal
+from tf_ipu_ops.grappler.record import Record
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.sizes import Dim
 
-_MOST_NODES = 8000
-"""In one unrolled loop. The pass takes about a second for 5,000."""
+_MOST_NODES = 4000
+"""In all of a function's unrolled loops. With more, none is unrolled, so that a loop and its gradient stay alike."""
 _FIRST_NEW_SYMBOL = 1 << 32
 _READS = ("ReadVariableOp", "VariableShape")
 
@@ -53,12 +52,12 @@ def unroll_loops(graph: Graph, options: Options, record: Record) -> None:
     made: dict[Node, None] = {}
     for nodes in sorted(loops.values(), key=lambda nodes: graph.nodes.index(nodes[-1])):
         loop = _Loop(graph, nodes, counter)
-        reason = loop.obstacle(where) or loop.unroll()
-        if reason:
-            record.declined.append(Refusal(nodes[0].attribute("frame_name"), f"the loop is not unrolled, as {reason}"))
-        else:
+        if loop.is_plain(where) and loop.unroll(_MOST_NODES - len(made)):
             made.update(dict.fromkeys(loop.made))
             exits.update(loop.exits)
+        elif len(made) + len(loop.made) > _MOST_NODES:
+            made, exits = {}, {}
+            break
     graph.nodes += made
     graph.substitute(exits)
     if exits:
@@ -106,12 +105,13 @@ class _Loop:
         self.copies: dict[tuple[Node, tuple[Output, ...]], Sequence[Output]] = {}
         self.waits = {before: None for node in nodes if node.op == "Enter" for before in node.controls}
 
-    def obstacle(self, where: Mapping[Node, branches.Branch]) -> str | None:
+    def is_plain(self, where: Mapping[Node, branches.Branch]) -> bool:
+        """Whether it is in no branch, and holds no branch, loop, effect or op without generated code."""
         entries = [node for node in self.nodes if node.op == "Enter"]
         if any(len(where[node].loops) > 1 or where[node].conditions for node in entries):
-            return "it is inside a branch or holds another loop"
+            return False
         if any(carried(merge).node.op != "Enter" for merge in self.merges):
-            return "its body branches"
+            return False
         for node in self.nodes:
             known = node.op in RULES or node.op in LIST_OPS or node.op in CONTROL_FLOW or node.op == "Const"
             if (
@@ -119,11 +119,11 @@ class _Loop:
                 or (node.stateful and node.op not in _READS)
                 or node.name in self.graph.required
             ):
-                return f"{node.name} has an effect or no generated code"
-        return None
+                return False
+        return True
 
-    def unroll(self) -> str | None:
-        """Nothing in the loop has an effect, so the ordering edges within it can go."""
+    def unroll(self, room: int) -> bool:
+        """False unless it runs a constant, small number of times. It has no effect, so its ordering edges can go."""
         (test,) = (node.inputs[0] for node in self.nodes if node.op == "LoopCond")
         values = {node.output(): node.inputs[0] for node in self.nodes if node.op == "Enter"}
         state = {merge: values[carried(merge)] for merge in self.merges}
@@ -137,22 +137,22 @@ class _Loop:
             current = {**values, **{merge.output(): value for merge, value in state.items()}}
             going = self.counter.value(self._evaluate(test, current))
             if going is None:
-                return "its number of iterations is not a constant"
+                return False
             if not going:
                 break
             state.update({merge: self._evaluate(x, current) for merge, x in following.items()})
             trips += 1
-            if max(trips, len(self.made)) > _MOST_NODES:
-                return f"it would come to over {_MOST_NODES:,} nodes"
+            if max(trips, len(self.made)) > room:
+                return False
         if not trips:
-            return "it never runs"
+            return False
         reads = {node: None for node in self.made if node.op in _READS}
         for node in (node for node in self.nodes if node.op == "Exit"):
             result = state[node.inputs[0].node.inputs[0].node]
             # Whatever waited for the loop, in order to update a variable, now waits for its reads.
             end = node.derive(node.name, "Identity", [result], node.types, T=node.dtype)
             self.exits[node] = dataclasses.replace(end, controls={**self.waits, **reads}, inferred=node.inferred)
-        return None
+        return True
 
     def _evaluate(self, wanted: Output, current: dict[Output, Output]) -> Output:
         """The copy of `wanted` for the iteration that `current` describes."""

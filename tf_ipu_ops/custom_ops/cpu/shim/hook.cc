@@ -139,7 +139,8 @@ void Instrument(const GraphOptimizationPassOptions& options, int64_t tally) {
   absl::flat_hash_set<std::string> effects;
   for (const auto& [name, node] : options.function_def->control_ret()) effects.insert(node);
   for (Node* node : graph.op_nodes()) {
-    if (node->type_string() == "IpuKernel" || node->type_string() == "IpuStatefulKernel") {
+    const std::string& op = node->type_string();
+    if (op == "IpuKernel" || op == "IpuStatefulKernel" || op == "IpuLoop") {
       node->AddAttr("config", options.session_options->config.SerializeAsString());
       node->AddAttr("tally", tally);
     }

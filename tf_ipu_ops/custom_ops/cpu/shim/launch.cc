@@ -27,7 +27,7 @@ bool HasForm(const Signature& signature, const tf::Tensor& tensor) {
          (signature.flat || tensor.dims() == static_cast<int>(signature.shape.size()));
 }
 
-bool HasSizes(const Signature& signature, const tf::Tensor& tensor, const int64_t* symbols) {
+bool Matches(const Signature& signature, const tf::Tensor& tensor, const int64_t* symbols) {
   for (size_t i = 0; i < signature.shape.size(); ++i) {
     if (Evaluate(signature.shape[i], symbols) != (signature.flat ? tensor.NumElements() : tensor.dim_size(i))) {
       return false;
@@ -35,6 +35,16 @@ bool HasSizes(const Signature& signature, const tf::Tensor& tensor, const int64_
   }
   for (size_t i = 0; i < signature.values.size(); ++i) {
     if (Evaluate(signature.values[i], symbols) != Element(tensor, i)) return false;
+  }
+  return true;
+}
+
+template <class Test>
+bool All(const Plan& plan, const tf::Tensor* const* argument, Test test) {
+  for (const auto* signatures : {&plan.inputs, &plan.variables}) {
+    for (const Signature& signature : *signatures) {
+      if (!test(signature, **argument++)) return false;
+    }
   }
   return true;
 }
@@ -51,19 +61,17 @@ Launch::Launch(const Plan& plan, tf::OpKernelContext* context, absl::Span<tf::Te
 }
 
 bool Launch::Bind() {
-  auto all = [&](auto test) {
-    size_t index = 0;
-    for (const auto* signatures : {&plan_.inputs, &plan_.variables}) {
-      for (const Signature& signature : *signatures) {
-        if (!test(signature, *arguments_[index++])) return false;
-      }
-    }
-    return true;
-  };
-  if (!all(HasForm)) return false;
+  if (!HasForms()) return false;
+  symbols_.clear();
   Define(plan_.definitions);
-  return Holds(plan_.conditions) &&
-         all([&](const Signature& signature, const tf::Tensor& x) { return HasSizes(signature, x, symbols_.data()); });
+  return Holds(plan_.conditions) && HasSizes();
+}
+
+bool Launch::HasForms() const { return All(plan_, arguments_.data(), HasForm); }
+
+bool Launch::HasSizes() const {
+  const auto matches = [&](const Signature& wanted, const tf::Tensor& x) { return Matches(wanted, x, symbols_.data()); };
+  return All(plan_, arguments_.data(), matches);
 }
 
 void Launch::Define(const std::vector<Definition>& definitions) {
@@ -90,19 +98,33 @@ tf::thread::ThreadPool* Launch::Pool(const Schedule& schedule) const {
 }
 
 // All choices depend on the sizes and the thread count alone, so sums are combined in the same order on every run.
-absl::Status Launch::Run(bool* accepted) {
+const Schedule& Launch::ChooseSchedule() {
   const Schedule* schedule = plan_.schedules.data();
   while (!Holds(schedule->conditions)) ++schedule;
   Define(schedule->definitions);
+  return *schedule;
+}
+
+void Launch::ReleaseOutdated() const {
   absl::InlinedVector<const void*, 8> outdated;
   for (size_t i = 0; i < plan_.assigned.size(); ++i) {
     const tf::Tensor& variable = *arguments_[plan_.inputs.size() + i];
     if (plan_.assigned[i] >= 0 && !variable.RefCountIsOne()) outdated.push_back(variable.data());
   }
   if (!outdated.empty()) Keeper::Release(outdated);
+}
+
+absl::Status Launch::Run(bool* accepted) {
+  const Schedule& schedule = ChooseSchedule();
+  ReleaseOutdated();
   tf::port::ScopedFlushDenormal flush;
-  Team team(Pool(*schedule));
-  return Execute(*schedule, arguments_, team, tensors_, accepted);
+  Team team(Pool(schedule));
+  return Execute(schedule, arguments_, team, tensors_, accepted);
+}
+
+char* Launch::FixedBase(const Slot& slot, const tf::Tensor& arena) const {
+  if (slot.place == Place::ARENA) return static_cast<char*>(arena.data()) + slot.source;
+  return slot.place == Place::CONSTANT ? const_cast<char*>(plan_.image.get()) + slot.source : nullptr;
 }
 
 absl::Status Launch::Execute(const Schedule& schedule, Arguments arguments, Team& team, Tensors& tensors,
@@ -113,9 +135,8 @@ absl::Status Launch::Execute(const Schedule& schedule, Arguments arguments, Team
   tensors.resize(schedule.slots.size());
   for (size_t i = 0; i < schedule.slots.size(); ++i) {
     const Slot& slot = schedule.slots[i];
-    if (slot.place == Place::ARGUMENT) bases[i] = static_cast<char*>(arguments[slot.source]->data());
-    if (slot.place == Place::ARENA) bases[i] = static_cast<char*>(arena.data()) + slot.source;
-    if (slot.place == Place::CONSTANT) bases[i] = const_cast<char*>(plan_.image.get()) + slot.source;
+    const bool is_given = slot.place == Place::ARGUMENT;
+    bases[i] = is_given ? static_cast<char*>(arguments[slot.source]->data()) : FixedBase(slot, arena);
   }
   *accepted = true;
   for (const Wave& wave : schedule.waves) {
@@ -156,7 +177,7 @@ absl::Status Launch::Prepare(int64_t number, tf::Tensor* result) {
   const Preparation& preparation = plan_.preparations[number];
   absl::InlinedVector<const tf::Tensor*, 8> sources;
   Keeper::Key key(preparation.recipe.begin(), preparation.recipe.end());
-  bool can_keep = true;
+  bool can_keep = preparation.lasting;
   for (int64_t source : preparation.sources) {
     const int64_t variable = source - plan_.inputs.size();
     const tf::Tensor* tensor = sources.emplace_back(arguments_[source]);

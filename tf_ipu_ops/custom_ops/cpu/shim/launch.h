@@ -23,11 +23,18 @@ class Launch {
   tensorflow::Tensor View(int64_t slot, const tensorflow::TensorShape& shape) const;
   tensorflow::TensorShape Shape(const std::vector<Size>& sizes) const;
 
- private:
+ protected:
+  Launch(const Plan& plan, tensorflow::OpKernelContext* context) : plan_(plan), context_(context) {}
+
   using Tensors = absl::InlinedVector<tensorflow::Tensor, 4>;
   using Arguments = absl::Span<const tensorflow::Tensor* const>;
 
   int64_t Value(const Size& size) const { return Evaluate(size, symbols_.data()); }
+  bool HasForms() const;
+  bool HasSizes() const;
+  const Schedule& ChooseSchedule();
+  void ReleaseOutdated() const;
+  char* FixedBase(const Slot& slot, const tensorflow::Tensor& arena) const;
   void Define(const std::vector<Definition>& definitions);
   bool Holds(const std::vector<Size>& conditions) const;
   absl::Status Execute(const Schedule& schedule, Arguments arguments, Team& team, Tensors& tensors, bool* accepted);
@@ -37,7 +44,7 @@ class Launch {
 
   const Plan& plan_;
   tensorflow::OpKernelContext* const context_;
-  const absl::Span<const bool> sparse_;
+  absl::Span<const bool> sparse_;
   absl::InlinedVector<const tensorflow::Tensor*, 8> arguments_;
   absl::InlinedVector<int64_t, 32> symbols_;
   Tensors tensors_;

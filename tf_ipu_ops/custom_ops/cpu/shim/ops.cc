@@ -7,32 +7,15 @@
 #include "hook.h"
 #include "launch.h"
 #include "original.h"
+#include "planned_op.h"
 #include "tally.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/resource_mgr.h"
-#include "tensorflow/core/framework/resource_var.h"
+#include "variables.h"
 
 namespace ipu {
 namespace {
 
 using namespace tensorflow;
-
-class PlannedOp : public OpKernel {
- public:
-  explicit PlannedOp(OpKernelConstruction* construction) : OpKernel(construction) {
-    std::string sealed;
-    OP_REQUIRES_OK(construction, construction->GetAttr("kernel", &sealed));
-    OP_REQUIRES_OK(construction, ParsePlan(sealed, &plan_));
-    bool fits = static_cast<size_t>(num_inputs()) == plan_.inputs.size() + plan_.variables.size() &&
-                static_cast<size_t>(num_outputs()) == plan_.outputs.size();
-    for (int i = 0; fits && i < num_outputs(); ++i) fits = output_type(i) == plan_.outputs[i].dtype;
-    for (int i = plan_.inputs.size(); fits && i < num_inputs(); ++i) fits = input_type(i) == DT_RESOURCE;
-    OP_REQUIRES(construction, fits, absl::InvalidArgumentError("The `kernel` attribute was made for other operands."));
-  }
-
- protected:
-  Plan plan_;
-};
 
 // One op of the table, called eagerly. Its result has the shape that its operands broadcast to.
 class ElementwiseOp : public PlannedOp {
@@ -60,43 +43,6 @@ class ElementwiseOp : public PlannedOp {
     OP_REQUIRES(context, accepted, absl::InvalidArgumentError("The operands do not fit the `kernel` attribute."));
     context->set_output(0, launch.View(plan_.outputs[0].slot, shape));
   }
-};
-
-// Holds a kernel's variables while it runs, locked in address order as TensorFlow's own ops lock them.
-class LockedVariables {
- public:
-  // Returns false if one is missing, uninitialized, or the same as another that is assigned.
-  bool Lock(OpKernelContext* context, const Plan& plan) TF_NO_THREAD_SAFETY_ANALYSIS {
-    for (size_t i = 0; i < plan.variables.size(); ++i) {
-      const Tensor& handle = context->input(plan.inputs.size() + i);
-      if (handle.NumElements() != 1) return false;
-      if (!LookupResource(context, handle.flat<ResourceHandle>()(0), &held_.emplace_back()).ok()) return false;
-      order_.emplace_back(held_.back().get(), plan.assigned[i] >= 0);
-      tensors.push_back(held_.back()->tensor());
-    }
-    std::sort(order_.begin(), order_.end());
-    for (size_t i = 1; i < order_.size(); ++i) {
-      if (order_[i].first == order_[i - 1].first && order_[i].second) return false;
-    }
-    order_.erase(std::unique(order_.begin(), order_.end()), order_.end());
-    for (auto [variable, assigned] : order_) assigned ? variable->mu()->lock() : variable->mu()->lock_shared();
-    locked_ = true;
-    for (const auto& variable : held_) sparse.push_back(variable->copy_on_read_mode.load());
-    return std::all_of(held_.begin(), held_.end(), [](const auto& variable) { return variable->is_initialized; });
-  }
-
-  ~LockedVariables() TF_NO_THREAD_SAFETY_ANALYSIS {
-    if (!locked_) return;
-    for (auto [variable, assigned] : order_) assigned ? variable->mu()->unlock() : variable->mu()->unlock_shared();
-  }
-
-  std::vector<Tensor*> tensors;
-  absl::InlinedVector<bool, 16> sparse;
-
- private:
-  std::vector<core::RefCountPtr<Var>> held_;
-  std::vector<std::pair<Var*, bool>> order_;
-  bool locked_ = false;
 };
 
 // [dtype, shape, values], where only the values of a few integers are given, as they may be sizes.
@@ -153,7 +99,7 @@ class RegionOp : public PlannedOp {
 
   absl::Status RunPlan(OpKernelContext* context, Refusal* refusal) {
     LockedVariables variables;
-    if (!variables.Lock(context, plan_)) {
+    if (!variables.Lock(context, plan_, [&](int i) -> const Tensor& { return context->input(i); })) {
       refusal->cause = Cause::kVariables;
       return absl::OkStatus();
     }
@@ -255,6 +201,19 @@ REGISTER_KERNEL_BUILDER(Name("IpuElementwise").Device(DEVICE_CPU), ElementwiseOp
       .Attr("config: string = ''")                                 \
       .Attr("tally: int = 0")                                      \
       .SetShapeFn(DeclaredShapes)
+
+// It is stateful whatever it holds, so that Grappler never runs a loop in order to fold it.
+REGISTER_OP("IpuLoop")
+    .Input("inputs: Tin")
+    .Output("outputs: Tout")
+    .Attr("Tin: list(type) >= 0")
+    .Attr("Tout: list(type) >= 0")
+    .Attr("shapes: list(shape) >= 0")
+    .Attr("routine: string")
+    .Attr("config: string = ''")
+    .Attr("tally: int = 0")
+    .SetIsStateful()
+    .SetShapeFn(DeclaredShapes);
 
 REGISTER_REGION_OP("IpuKernel");
 REGISTER_REGION_OP("IpuStatefulKernel").SetIsStateful();

@@ -7,6 +7,7 @@
 #include <random>
 #include <type_traits>
 
+#include "absl/strings/str_cat.h"
 #include "keeper.h"
 #include "tensorflow/core/framework/attr_value.pb.h"
 #include "tensorflow/core/platform/hash.h"
@@ -65,27 +66,40 @@ absl::Status Map(const std::string& image, Plan* plan) {
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::Status ParsePlan(absl::string_view sealed, Plan* plan) {
+absl::Status Unseal(absl::string_view sealed, absl::string_view attribute, tensorflow::AttrValue::ListValue* list) {
   if (sealed.size() > kSealBytes) {
     const absl::string_view words = sealed.substr(0, sealed.size() - kSealBytes);
     const Digest seal = Seal(words);
-    tensorflow::AttrValue::ListValue list;
     if (std::memcmp(&seal, sealed.data() + words.size(), kSealBytes) == 0 &&
-        list.ParseFromArray(words.data(), words.size())) {
-      plan->id = seal.back();
-      int64_t resident;  // The address of an image that stays mapped, or else 0 and the image follows.
-      Reader(list.i().data())(resident, static_cast<PlanRecord&>(*plan));
-      for (size_t i = 0; i < plan->preparations.size(); ++i) plan->keepers.push_back(std::make_shared<Keeper>());
-      if (!resident) return Map(list.s(0), plan);
-      plan->image.reset(reinterpret_cast<const char*>(resident), [](const char*) {});
+        list->ParseFromArray(words.data(), words.size())) {
       return absl::OkStatus();
     }
   }
-  return absl::InvalidArgumentError(
-      "The `kernel` attribute is malformed, or was made by another process. Store the original function or model "
-      "instead of an optimized graph, and call tf_ipu_ops.enable() where it is loaded.");
+  return absl::InvalidArgumentError(absl::StrCat(
+      "The `", attribute, "` attribute is malformed, or was made by another process. Store the original function or "
+      "model instead of an optimized graph, and call tf_ipu_ops.enable() where it is loaded."));
+}
+
+}  // namespace
+
+absl::Status ParsePlan(absl::string_view sealed, Plan* plan) {
+  tensorflow::AttrValue::ListValue list;
+  TF_RETURN_IF_ERROR(Unseal(sealed, "kernel", &list));
+  std::memcpy(&plan->id, sealed.data() + sealed.size() - sizeof plan->id, sizeof plan->id);
+  int64_t resident;  // The address of an image that stays mapped, or else 0 and the image follows.
+  Reader(list.i().data())(resident, static_cast<PlanRecord&>(*plan));
+  for (size_t i = 0; i < plan->preparations.size(); ++i) plan->keepers.push_back(std::make_shared<Keeper>());
+  if (!resident) return Map(list.s(0), plan);
+  plan->image.reset(reinterpret_cast<const char*>(resident), [](const char*) {});
+  return absl::OkStatus();
+}
+
+absl::Status ParseRoutine(absl::string_view sealed, Routine* routine, std::string* nodes) {
+  tensorflow::AttrValue::ListValue list;
+  TF_RETURN_IF_ERROR(Unseal(sealed, "routine", &list));
+  Reader(list.i().data())(*routine);
+  *nodes = list.s(0);
+  return absl::OkStatus();
 }
 
 }  // namespace ipu

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -22,6 +23,9 @@ struct Plan : PlanRecord {
 // A plan holds code, so only the process that wrote it may run it. It ends in a digest keyed by this
 // process's secret, and anything else is refused before it is read.
 absl::Status ParsePlan(absl::string_view sealed, Plan* plan);
+
+// A routine is sealed likewise. `nodes` is the serialized GraphDef of those that it runs.
+absl::Status ParseRoutine(absl::string_view sealed, Routine* routine, std::string* nodes);
 
 // Wraps rather than overflows, since the sizes are checked only once they are all known.
 inline int64_t Evaluate(const Size& size, const int64_t* symbols) {

@@ -10,6 +10,7 @@ using StepFunction = void (*)(char* const* operands, const int64_t* parameters, 
 
 constexpr int64_t kLine = 64;
 constexpr int64_t kKeptScratchBytes = 16 << 20;
+constexpr int64_t kMostListedBlocks = 64;
 constexpr int kCoordinates = 2 + kGridRank;  // The slab, the panel, and the grid's axes.
 
 int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -25,19 +26,48 @@ struct Scratch {
     bytes = data ? wanted : 0;
   }
   ~Scratch() { std::free(data); }
+
+  // Calls `work` with this thread's memory. False if there is not enough.
+  template <class Work>
+  static bool Lend(int64_t wanted, Work work) {
+    Scratch& scratch = Own();
+    if (scratch.bytes < wanted) scratch.Resize(wanted);
+    if (scratch.bytes < wanted) return false;
+    work(scratch.data);
+    if (scratch.bytes > kKeptScratchBytes) scratch.Resize(kLine);
+    return true;
+  }
+  static Scratch& Own() {
+    static thread_local Scratch scratch;
+    return scratch;
+  }
 };
 
-// An operand with its sizes evaluated. Its address is linear in the block's coordinates.
-struct Address {
-  intptr_t base, in_scratch;
-  int64_t strides[kCoordinates];
-};
+absl::Status ScratchStatus(bool had_enough) {
+  return had_enough ? absl::OkStatus() : absl::ResourceExhaustedError("Out of memory for a kernel's scratch space.");
+}
+
+}  // namespace
 
 // A phase with its sizes evaluated.
 class SizedPhase {
  public:
-  SizedPhase(const Plan& plan, const Phase& phase, const int64_t* symbols, char* const* bases)
-      : plan_(plan), phase_(phase) {
+  // An operand's place in its slot, or in scratch if that is negative, is linear in the block's coordinates.
+  struct Address {
+    int64_t slot, start, strides[kCoordinates];
+
+    intptr_t Offset(const int64_t* at) const {
+      intptr_t offset = start;
+      for (int i = 0; i < kCoordinates; ++i) offset += at[i] * strides[i];
+      return offset;
+    }
+  };
+
+  struct Block {
+    int64_t at[kCoordinates], rows, columns;
+  };
+
+  SizedPhase(const Plan& plan, const Phase& phase, const int64_t* symbols) : plan_(plan), phase_(phase) {
     const auto value = [&](const Size& size) { return Evaluate(size, symbols); };
     for (size_t axis = 0; axis < phase.grid.size(); ++axis) rows_ *= grid_[axis] = value(phase.grid[axis]);
     unit_ = value(phase.unit), block_ = value(phase.block), slabs_ = value(phase.slabs);
@@ -53,9 +83,8 @@ class SizedPhase {
         widest_ = std::max(widest_, step.operands.size());
         for (const Size& size : step.parameters) parameters_.push_back(value(size));
         for (const Operand& operand : step.operands) {
-          const bool in_scratch = operand.slot < 0;
-          const intptr_t base = in_scratch ? places[~operand.slot] : reinterpret_cast<intptr_t>(bases[operand.slot]);
-          Address& address = addresses_.emplace_back(Address{base + value(operand.offset), in_scratch ? -1 : 0, {}});
+          const int64_t start = (operand.slot < 0 ? places[~operand.slot] : 0) + value(operand.offset);
+          Address& address = addresses_.emplace_back(Address{operand.slot, start, {}});
           for (size_t i = 0; i < operand.strides.size(); ++i) address.strides[i] = value(operand.strides[i]);
         }
       }
@@ -65,46 +94,56 @@ class SizedPhase {
   int64_t chunks() const { return chunks_; }
   int64_t scratch_bytes() const { return scratch_bytes_; }
 
+  // No fewer than it has.
+  int64_t most_blocks() const { return panels_ * (slabs_ + rows_ / block_ + rows_ / grid_[last_axis()]); }
+
   // False if there is no memory for its scratch buffers.
-  bool RunChunk(int64_t chunk) const {
-    static thread_local Scratch scratch;
-    if (scratch.bytes < scratch_bytes_) scratch.Resize(scratch_bytes_);
-    if (scratch.bytes < scratch_bytes_) return false;
+  bool RunChunk(int64_t chunk, char* const* bases) const {
+    return Scratch::Lend(scratch_bytes_, [&](char* scratch) {
+      absl::InlinedVector<char*, 128> pointers(widest_);
+      Visit(chunk, [&](const char* code, absl::Span<const Address> addresses, const int64_t* parameters, Block& block) {
+        char** pointer = pointers.data();
+        for (const Address& x : addresses) *pointer++ = Pointer(x.slot, x.Offset(block.at), bases, scratch);
+        reinterpret_cast<StepFunction>(code)(pointers.data(), parameters, block.rows, block.columns);
+      });
+    });
+  }
+
+  // Tells `call` of each call of generated code that a chunk comes to.
+  template <class Call>
+  void Visit(int64_t chunk, Call call) const {
     const int64_t pieces = slabs_ * panels_, end = (chunk + 1) * pieces / chunks_;
     for (int64_t piece = chunk * pieces / chunks_; piece < end; ++piece) {
-      RunPiece(piece / panels_, piece % panels_, reinterpret_cast<intptr_t>(scratch.data));
+      VisitPiece(piece / panels_, piece % panels_, call);
     }
-    if (scratch.bytes > kKeptScratchBytes) scratch.Resize(kLine);
-    return true;
+  }
+
+  static char* Pointer(int64_t slot, intptr_t offset, char* const* bases, char* scratch) {
+    return reinterpret_cast<char*>(reinterpret_cast<intptr_t>(slot < 0 ? scratch : bases[slot]) + offset);
   }
 
  private:
-  void RunPiece(int64_t slab, int64_t panel, intptr_t scratch) const {
-    absl::InlinedVector<char*, 128> pointers(widest_);
-    int64_t at[kCoordinates] = {slab, panel};
-    const int64_t columns = std::min(phase_.panel, columns_ - panel * phase_.panel);
-    auto run = [&](const std::vector<Step>& steps, const Address* address, const int64_t* parameter, int64_t rows) {
+  int last_axis() const { return std::max<int>(phase_.grid.size(), 1) - 1; }
+
+  template <class Call>
+  void VisitPiece(int64_t slab, int64_t panel, Call& call) const {
+    Block block{{slab, panel}, 1, std::min(phase_.panel, columns_ - panel * phase_.panel)};
+    auto run = [&](const std::vector<Step>& steps, const Address* address, const int64_t* parameter) {
       for (const Step& step : steps) {
-        for (size_t n = 0; n < step.operands.size(); ++n, ++address) {
-          intptr_t pointer = address->base + (scratch & address->in_scratch);
-          for (int i = 0; i < kCoordinates; ++i) pointer += at[i] * address->strides[i];
-          pointers[n] = reinterpret_cast<char*>(pointer);
-        }
         const char* code = plan_.image.get() + plan_.functions[step.function];
-        reinterpret_cast<StepFunction>(code)(pointers.data(), parameter, rows, columns);
-        parameter += step.parameters.size();
+        call(code, absl::MakeConstSpan(address, step.operands.size()), parameter, block);
+        address += step.operands.size(), parameter += step.parameters.size();
       }
     };
-    run(phase_.prologue, addresses_.data(), parameters_.data(), 1);
+    run(phase_.prologue, addresses_.data(), parameters_.data());
     const int64_t units = DivideUp(rows_, unit_), end = std::min(rows_, (slab + 1) * units / slabs_ * unit_);
-    const int last = std::max<int>(phase_.grid.size(), 1) - 1;
-    for (int64_t row = slab * units / slabs_ * unit_; row < end;) {
+    const int last = last_axis();
+    for (int64_t row = slab * units / slabs_ * unit_; row < end; row += block.rows) {
       int64_t rest = row;
-      for (int axis = last; axis > 0; --axis) at[2 + axis] = rest % grid_[axis], rest /= grid_[axis];
-      at[2] = rest;
-      const int64_t count = std::min({block_, end - row, grid_[last] - at[2 + last]});
-      run(phase_.steps, addresses_.data() + prologue_addresses_, parameters_.data() + prologue_parameters_, count);
-      row += count;
+      for (int axis = last; axis > 0; --axis) block.at[2 + axis] = rest % grid_[axis], rest /= grid_[axis];
+      block.at[2] = rest;
+      block.rows = std::min({block_, end - row, grid_[last] - block.at[2 + last]});
+      run(phase_.steps, addresses_.data() + prologue_addresses_, parameters_.data() + prologue_parameters_);
     }
   }
 
@@ -115,6 +154,8 @@ class SizedPhase {
   absl::InlinedVector<int64_t, 16> parameters_;
   size_t widest_ = 0, prologue_addresses_ = 0, prologue_parameters_ = 0;
 };
+
+namespace {
 
 // While it is on, the caller runs every chunk itself. For each wave it notes the plan's id, the numbers of the schedule
 // and of the wave (-1 in a preparation), the team's threads, the scratch bytes of each, how many phases there are and
@@ -152,14 +193,56 @@ absl::Status RunWave(const Plan& plan, const Wave& wave, const int64_t* symbols,
   absl::InlinedVector<SizedPhase, 2> phases;
   absl::InlinedVector<int64_t, 8> counts;
   phases.reserve(wave.phases.size());
-  for (const Phase& phase : wave.phases) counts.push_back(phases.emplace_back(plan, phase, symbols, bases).chunks());
+  for (const Phase& phase : wave.phases) counts.push_back(phases.emplace_back(plan, phase, symbols).chunks());
   std::atomic<bool> out_of_memory{false};
   const auto job = [&](int64_t phase, int64_t chunk) {
-    if (!phases[phase].RunChunk(chunk)) out_of_memory = true;
+    if (!phases[phase].RunChunk(chunk, bases)) out_of_memory = true;
   };
   stopwatch.on ? stopwatch.Run(plan, wave, team, phases, counts, job) : team.Run(counts, job);
-  if (out_of_memory) return absl::ResourceExhaustedError("Out of memory for a kernel's scratch space.");
-  return absl::OkStatus();
+  return ScratchStatus(!out_of_memory);
+}
+
+RepeatedWave::RepeatedWave(const Plan& plan, const Wave& wave, const int64_t* symbols) {
+  int64_t blocks = 0;
+  phases_.reserve(wave.phases.size());
+  for (const Phase& phase : wave.phases) {
+    const SizedPhase& sized = phases_.emplace_back(plan, phase, symbols);
+    chunks_ += counts_.emplace_back(sized.chunks());
+    blocks += sized.most_blocks() - 1;
+    scratch_bytes_ = std::max(scratch_bytes_, sized.scratch_bytes());
+  }
+  if (blocks <= kMostListedBlocks) ListCalls();
+}
+
+RepeatedWave::RepeatedWave(RepeatedWave&&) = default;
+RepeatedWave::~RepeatedWave() = default;
+
+void RepeatedWave::ListCalls() {
+  const auto list = [&](const char* code, auto addresses, const int64_t* parameters, const SizedPhase::Block& block) {
+    calls_.push_back({code, places_.size(), parameters, block.rows, block.columns});
+    for (const SizedPhase::Address& x : addresses) places_.emplace_back(x.slot, x.Offset(block.at));
+  };
+  for (const SizedPhase& phase : phases_) {
+    for (int64_t chunk = 0; chunk < phase.chunks(); ++chunk) phase.Visit(chunk, list);
+  }
+  pointers_.resize(places_.size());
+}
+
+absl::Status RepeatedWave::Run(char* const* bases, Team& team) {
+  if (calls_.empty() || (chunks_ > 1 && team.threads() > 1)) {
+    std::atomic<bool> out_of_memory{false};
+    team.Run(counts_, [&](int64_t phase, int64_t chunk) {
+      if (!phases_[phase].RunChunk(chunk, bases)) out_of_memory = true;
+    });
+    return ScratchStatus(!out_of_memory);
+  }
+  return ScratchStatus(Scratch::Lend(scratch_bytes_, [&](char* scratch) {
+    char** pointer = pointers_.data();
+    for (const auto& [slot, offset] : places_) *pointer++ = SizedPhase::Pointer(slot, offset, bases, scratch);
+    for (const Call& x : calls_) {
+      reinterpret_cast<StepFunction>(x.code)(pointers_.data() + x.first_pointer, x.parameters, x.rows, x.columns);
+    }
+  }));
 }
 
 }  // namespace ipu

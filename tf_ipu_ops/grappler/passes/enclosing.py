@@ -1,0 +1,173 @@
+"""Replaces each loop that can do without TensorFlow's executor by one node, which carries its nodes and a routine.
+
+The routine runs the same nodes one after another, in an order that the graph allows. So results, errors and effects
+are among those that the executor may give.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Container, Sequence
+
+import tensorflow as tf
+from tensorflow.core.framework import graph_pb2
+
+from tf_ipu_ops.compiler import Assembler
+from tf_ipu_ops.custom_ops.cpu import plans
+from tf_ipu_ops.grappler import marks
+from tf_ipu_ops.grappler.analysis import loops
+from tf_ipu_ops.grappler.analysis.branches import find_branches
+from tf_ipu_ops.grappler.analysis.nesting import SWITCHES, Choice, Loop, Step, following
+from tf_ipu_ops.grappler.graph import Graph, Node, Output, attribute_value, carried, constant_node
+from tf_ipu_ops.grappler.lowering import RULES
+from tf_ipu_ops.grappler.options import Options
+from tf_ipu_ops.grappler.passes.emission import proven_shapes
+from tf_ipu_ops.grappler.passes.fusion import KernelNode
+from tf_ipu_ops.grappler.record import LoopReport, Record
+
+_ALIASES = (*SWITCHES, "Enter", "Exit", "NextIteration", "LoopCond", "Identity", "IdentityN", "StopGradient")
+
+
+def enclose_loops(graph: Graph, options: Options, record: Record) -> None:
+    if not options.fuse or not any(node.op == "Enter" for node in graph):
+        return
+    marks.restore(graph)
+    chosen, refusals = loops.choose(graph, find_branches(graph), lambda node: isinstance(node, KernelNode))
+    record.declined += refusals
+    replacements: dict[Node, Node] = {}
+    made: list[Node] = []
+    for enclosure in chosen:
+        made += _enclose(graph, enclosure, replacements, record)
+    enclosed = {node for enclosure in chosen for node in enclosure.nodes}
+    graph.nodes = [*(node for node in graph if node not in enclosed or node in replacements), *made]
+    graph.substitute(replacements)
+
+
+def _enclose(graph: Graph, enclosure: loops.Enclosure, replacements: dict[Node, Node], record: Record) -> list[Node]:
+    """Returns the new nodes. Constants stay in the graph, where the shim gives large ones their values back."""
+    inside = set(enclosure.nodes)
+    frame = [node for node in enclosure.nodes if node.op == "Enter" and node.attribute("frame_name") == enclosure.name]
+    exits = [node for node in enclosure.nodes if node.op == "Exit" and _is_exit_of(node, enclosure.loop)]
+    first = carried(enclosure.loop.merges[0]).node
+    anchors = [] if enclosure.is_outermost else [_identity(first, graph.unique_name(first.name), first.inputs[0])]
+    fixed = _constant_nodes(enclosure.nodes)
+    read = {x: None for node in enclosure.nodes if node not in fixed for x in node.inputs if x.node in fixed}
+    constants = {x: dataclasses.replace(_as_constant(graph, x), controls=dict.fromkeys(anchors)) for x in read}
+    arguments = list(dict.fromkeys((*(entry.inputs[0] for entry in frame), *constants)))
+    types = {
+        "Tin": attribute_value([tf.as_dtype(x.type.dtype) for x in arguments]),
+        "Tout": attribute_value([node.dtype for node in exits]),
+    }
+    writer = _Writer(arguments, fixed, Node("types", "", attributes=types))
+    writer.loop(enclosure.loop)
+    routine = writer.assembler.finish([writer.register(node.output()) for node in exits])
+    attributes = {
+        **types,
+        "shapes": proven_shapes([node.output() for node in exits]),
+        "routine": attribute_value(plans.routine_attribute(routine, writer.definitions.SerializeToString())),
+    }
+    loop = Node(
+        graph.unique_name(f"{enclosure.name}/loop"),
+        "IpuLoop",
+        first.device,
+        attributes,
+        [constants[x].output() if x in constants else x for x in arguments],
+        [node.types[0] for node in exits],
+        {before: None for entry in frame for before in entry.controls if before not in inside},
+        stateful=True,
+    )
+    replacements.update({node: _identity(node, node.name, loop.output(i)) for i, node in enumerate(exits)})
+    record.loops.append(LoopReport(loop.name, tuple((node.name, node.op) for node in writer.definitions.node[1:])))
+    return [loop, *anchors, *constants.values()]
+
+
+def _constant_nodes(nodes: Sequence[Node]) -> set[Node]:
+    """Grappler would have folded them."""
+    found: set[Node] = set()
+    for node in nodes:
+        is_known = node.op in RULES and node.inputs and node.types and all(x.known is not None for x in node.types)
+        if node.op == "Const" or (is_known and all(x.node in found for x in node.inputs)):
+            found.add(node)
+    return found
+
+
+def _as_constant(graph: Graph, x: Output) -> Node:
+    return x.node if x.node.op == "Const" else constant_node(graph.unique_name(x.node.name), x.node.device, x.type)
+
+
+def _is_exit_of(node: Node, loop: Loop) -> bool:
+    source = node.inputs[0].node
+    return source.op == "Switch" and source.inputs[1] == loop.test
+
+
+def _identity(like: Node, name: str, x: Output) -> Node:
+    return Node(name, "Identity", like.device, {"T": attribute_value(like.dtype)}, [x], like.types[:1], inferred=[None])
+
+
+def _passed(x: Output) -> Output:
+    return x.node.inputs[x.index if x.node.op == "IdentityN" else 0]
+
+
+class _Writer:
+    """Nodes that only pass a tensor on share its register."""
+
+    def __init__(self, arguments: Sequence[Output], constants: Container[Node], note: Node) -> None:
+        self._constants = constants
+        self.assembler = Assembler(len(arguments))
+        self.definitions = graph_pb2.GraphDef()
+        self._registers = {x: i for i, x in enumerate(arguments)}
+        note.write(self.definitions)
+
+    def register(self, x: Output) -> int:
+        return self._registers[self._source(x)]
+
+    def _source(self, x: Output) -> Output:
+        while x not in self._registers and x.node.op in _ALIASES:
+            x = _passed(x)
+        return x
+
+    def _define(self, outputs: Sequence[Output]) -> list[int]:
+        self._registers.update({x: self.assembler.register() for x in outputs})
+        return [self._registers[x] for x in outputs]
+
+    def loop(self, loop: Loop) -> None:
+        varying = {}
+        for merge in loop.merges:
+            later = following(merge)
+            assert later is not None
+            if self._source(later) == merge.output():
+                self._registers[merge.output()] = self.register(carried(merge))
+            else:
+                varying[merge] = later
+        state = self._define([merge.output() for merge in varying])
+        self.assembler.move([self.register(carried(merge)) for merge in varying], state)
+        start = self.assembler.here
+        self._block(loop.head)
+        targets = self.assembler.branch(self.register(loop.test))
+        body = self.assembler.here
+        self._block(loop.body)
+        self.assembler.move(list(map(self.register, varying.values())), state)
+        self.assembler.branch().append(start)
+        targets += [self.assembler.here, body]
+
+    def _choice(self, choice: Choice) -> None:
+        merged = self._define([merge.output() for merge in choice.merges])
+        targets, ends = self.assembler.branch(self.register(choice.test)), []
+        for i, arm in enumerate(choice.arms):
+            targets.append(self.assembler.here)
+            self._block(arm)
+            self.assembler.move([self.register(inputs[i]) for inputs in choice.merges.values()], merged)
+            ends.append(self.assembler.branch())
+        for end in ends:
+            end.append(self.assembler.here)
+
+    def _block(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Loop):
+                self.loop(step)
+            elif isinstance(step, Choice):
+                self._choice(step)
+            elif step.op not in (*_ALIASES, "NoOp") and step not in self._constants:
+                outputs = self._define(list(map(step.output, range(len(step.types)))))
+                self.assembler.run(len(self.definitions.node), list(map(self.register, step.inputs)), outputs)
+                step.write(self.definitions, [x.name for x in step.inputs])

@@ -63,7 +63,7 @@ def convolution(w):
     taps = [w.rng.randint(1, min(4, size)) for size in x.shape[1:3]]
     kernel = w.operand([*taps, x.shape[3], w.rng.choice([1, 1, 2] if depthwise else [1, 3, 8, 9, 16, 35])], x.dtype)
     settings = f"[1, {stride}, {stride}, 1], {w.rng.choice(['SAME', 'VALID'])!r}"
-    text = f"tf.nn.{'depthwise_' * depthwise}conv2d(room_for({taps}, {x}), {kernel}, {settings})"
+    text = f"tf.nn.{'depthwise_' * depthwise}conv2d(room_for({kernel}.shape[:2], {x}), {kernel}, {settings})"
     y = w.define(text, [x, kernel], sums=True)
     if w.chance(0.4):
         gradient(w, y)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from pathlib import Path
+from typing import NamedTuple
 
 from tf_ipu_ops.compiler import target
 from tf_ipu_ops.compiler.target import Target
@@ -12,6 +13,27 @@ from tf_ipu_ops.ir import dtypes
 
 LINE = 64
 """The bytes of a cache line."""
+
+
+class ByteProduct(NamedTuple):
+    """How a register tile adds four products of an unsigned and a signed byte to each lane."""
+
+    feature: str
+    vector_bytes: int
+    intrinsics: tuple[str, ...]
+    """One that does it all; or one that sums pairs into 16 bits, and one that sums pairs of those."""
+    levels: int
+    """The unsigned factor's steps on each side of its zero. With 63, no sum of a pair saturates 16 bits."""
+    fewest: int
+    """The terms of a sum, and the uses of each quantized element, below which float32 is as fast."""
+
+
+BYTE_PRODUCTS = (
+    ByteProduct("avx512vnni", 64, ("avx512.vpdpbusd.512",), 127, 32),
+    ByteProduct("avxvnni", 32, ("avx512.vpdpbusd.256",), 127, 32),
+    ByteProduct("avx512bw", 64, ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"), 63, 128),
+    ByteProduct("avx2", 32, ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 63, 128),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +57,11 @@ class Machine:
     def tile_rows(self, vectors: int) -> int:
         """The height of a tile of that width. A quarter of the registers are left for the factors."""
         return min(8, self.target.vector_registers * 3 // 4 // vectors)
+
+    @property
+    def byte_product(self) -> ByteProduct | None:
+        target = self.target
+        return next((x for x in BYTE_PRODUCTS if target.has(x.feature) and x.vector_bytes == target.vector_bytes), None)
 
     def panel(self, dtype: str) -> int:
         """The columns of the widest tile, and so of a packed weight's panels."""

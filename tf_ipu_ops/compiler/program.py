@@ -10,7 +10,7 @@ from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.compiler.plan_format import PlanRecord
 from tf_ipu_ops.compiler.schedule import Schedule
 from tf_ipu_ops.ir import sizes
-from tf_ipu_ops.ir.kernel import Buffer, Kernel
+from tf_ipu_ops.ir.kernel import Buffer, Contraction, Kernel
 
 
 class Plan(NamedTuple):
@@ -34,6 +34,13 @@ class Program:
     def packed_bytes(self) -> int:
         """Of what is kept from call to call."""
         return max(sum(sizes.estimate(buffer.bytes) for buffer in own.prepared) for own in self.schedules)
+
+    @property
+    def narrowed(self) -> dict[str, str]:
+        """The nodes whose products have given up bits, and for what."""
+        stages = (step.stage for own in self.schedules for phase in own.phases for step in phase.steps)
+        products = (stage for stage in stages if isinstance(stage, Contraction) and stage.packed)
+        return {stage.origin: str(stage.packed) for stage in products if stage.origin in self.kernel.precisions}
 
     def text(self) -> str:
         """Its stages and its schedules, for people to read."""

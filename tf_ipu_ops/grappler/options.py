@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import fnmatch
 import numbers
 from typing import Any, Iterable, Mapping, Sequence
 
-from tf_ipu_ops import ops
+from tf_ipu_ops import compat, ops
 
 MANDATORY_PATTERNS = ("ReciprocalGrad", "PowArg0Grad", "PowArg1Grad")
 PATTERNS = (*MANDATORY_PATTERNS, "DepthwiseConvolution", "GroupedConvolution")
 FUSED_VARIANT = "FusedInplace"
 DEFAULT_PRIORITY = 10.0
+PRECISIONS = ("float32", "bfloat16", "int8")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +25,12 @@ class Options:
     """By variant or by node name. A priority of 0 or less rules a choice out."""
     keras: bool = True
     """Whether Keras's calls are sped up around their steps. The pass does not read it."""
+    precision: str = "float32"
+    keep_float32: tuple[str, ...] = ()
+    """The layers that `precision` leaves alone: shell patterns for any run of a node's scopes."""
+
+    def keeps_float32(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*") for pattern in self.keep_float32)
 
     def priority(self, variant: str, default: float, names: Sequence[str]) -> float:
         """The priority of a choice that covers the nodes `names`. A key may be any run of a name's scopes."""
@@ -42,7 +50,9 @@ class Options:
                 raise TypeError(f"{caller} needs True or False for `{name}`. Received: {given[name]!r}")
         patterns = _patterns(caller, given.get("patterns"))
         priorities = _priorities(caller, given.get("inplace_priorities"))
-        return cls(given.get("fuse", True), given.get("inplace", True), patterns, priorities, given.get("keras", True))
+        fuse, inplace, keras = (given.get(name, True) for name in ("fuse", "inplace", "keras"))
+        precision = _precision(caller, given.get("precision", "float32"), fuse)
+        return cls(fuse, inplace, patterns, priorities, keras, precision, _layers(caller, given.get("keep_float32")))
 
 
 PACKAGE_OPS_ONLY = Options(fuse=False, inplace=False, patterns=frozenset())
@@ -65,6 +75,31 @@ def _patterns(caller: str, given: Mapping[str, bool] | Iterable[str] | None) -> 
     if missing:
         raise ValueError(f"{caller} cannot switch off a mandatory pattern: {', '.join(missing)}. Received: {given!r}")
     return frozenset(name for name in PATTERNS if switches.get(name, True))
+
+
+def _precision(caller: str, given: Any, fuse: bool) -> str:
+    if not isinstance(given, str) or given not in PRECISIONS:
+        raise ValueError(f"{caller} knows the precisions {', '.join(map(repr, PRECISIONS))}. Received: {given!r}")
+    if given != "float32" and not fuse:
+        raise ValueError(f"{caller} narrows products only in kernels, so precision={given!r} needs fuse=True.")
+    if given != "float32" and compat.graphcore():
+        raise ValueError(
+            f"{caller} has precision={given!r} only for generated CPU code, not in Graphcore's TensorFlow."
+        )
+    return given
+
+
+def _layers(caller: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
+    names = (
+        ()
+        if given is None
+        else tuple(given)
+        if isinstance(given, Iterable) and not isinstance(given, str)
+        else (given,)
+    )
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{caller} needs a list of layers' names for `keep_float32`. Received: {given!r}")
+    return names
 
 
 def _priorities(caller: str, given: Mapping[str, float] | None) -> dict[str, float]:

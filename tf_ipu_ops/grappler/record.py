@@ -103,6 +103,10 @@ class Record:
     loops: list[LoopReport] = dataclasses.field(default_factory=list)
     inplace: list[InplaceChoice] = dataclasses.field(default_factory=list)
     declined: list[Refusal] = dataclasses.field(default_factory=list)
+    precision: str = "float32"
+    """The one that was asked for."""
+    narrowed: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The nodes whose products run in fewer bits, each with its form, such as "int8" or "int8 weights"."""
     original_graph_def: graph_pb2.GraphDef = dataclasses.field(default_factory=graph_pb2.GraphDef)
     graph_def: graph_pb2.GraphDef = dataclasses.field(default_factory=graph_pb2.GraphDef)
     """The graph that runs. Constants over 16 KiB are left empty in it."""

@@ -23,6 +23,7 @@ from tf_ipu_ops.ir.kernel import (
     LinkedReduction,
     Linking,
     Map,
+    Packed,
     Scan,
     SegmentReduction,
     Stage,
@@ -175,8 +176,8 @@ def _contraction(stage: Contraction, state: State) -> None:
         width, pitch = stage.panel[0], state.size(stage.panel[1])
         shift = state.along(stage.kept[-1], loops) // width * (pitch - width)
     factors, counts = [state.read(a, loops), state.read(b, loops, shift)], state.shape(loops)
-    if stage.paired:
-        factors = [(x[..., None].view(np.uint16).astype(np.uint32) << 16).view(np.float32) for x in factors]
+    if stage.packed:
+        factors = _unpacked(stage, stage.packed, factors, state)
     factors, letters = [x.astype(float) for x in factors], string.ascii_letters[: len(loops) + 1]
     labels = ["".join(letter for letter, n in zip(letters, x.shape) if n != 1) for x in factors]
     kept = "".join(letters[loop] for loop in stage.kept if letters[loop] in "".join(labels))
@@ -188,6 +189,22 @@ def _contraction(stage: Contraction, state: State) -> None:
         (value,) = evaluation.evaluate([stage.epilogue], [value, None, *(state.read(x, rest) for x in others)])
     is_cut = any(loop < stage.divisible for loop in stage.summed)  # Only such a sum may share its buffer.
     state.write(stage.writes[0], rest, value, "add" if is_cut else None)
+
+
+def _unpacked(stage: Contraction, packed: Packed, words: Sequence[Any], state: State) -> list[Any]:
+    """The factors, with a further axis for the terms of a word."""
+    a, b = (x[..., None] for x in words)
+    if packed.dtype == "bfloat16":
+        x, y = ((word.view(np.uint16).astype(np.uint32) << 16).view(np.float32) for word in (a, b))
+    else:
+        x, y = a.view(np.uint8).astype(float), b.view(np.int8).astype(float)
+    if packed.is_weight_only:
+        x = np.stack([state.read(stage.reads[0], stage.loops, term) for term in range(packed.terms)], -1)
+    if packed.block:
+        x[..., :: packed.block, :] = [1, 0, 0, 0]
+        y[..., :: packed.block, :] = b.view(np.int32)[..., :: packed.block, :] * [1, 0, 0, 0]
+        x = x * np.repeat(a[..., :: packed.block, :], packed.block, -2)
+    return [x, y]
 
 
 @execute.register(Gather)

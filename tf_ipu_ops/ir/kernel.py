@@ -168,6 +168,27 @@ class Map(Stage):
         return formula_cost(self.values)
 
 
+class Packed(NamedTuple):
+    """Says that each float32 of a product's factors is a word that holds the bits of several terms of `dtype`."""
+
+    dtype: str
+    is_weight_only: bool = False
+    """Whether read 0 is plain instead: the first of as many consecutive terms as a word of read 1 holds."""
+    block: int = 0
+    """If set, the last loop runs over blocks of this many words, and read 0's bytes have no sign.
+
+    A block's first word holds no terms. In read 1 it is the int32 that the block's sum starts from, and in read 0 the
+    float32 by which that sum is multiplied.
+    """
+
+    @property
+    def terms(self) -> int:
+        return 4 // dtypes.ITEMSIZE[self.dtype]
+
+    def __str__(self) -> str:
+        return self.dtype + " weights" * self.is_weight_only
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contraction(Stage):
     """Sums the products of its first two reads: matrix products, convolutions and their gradients.
@@ -181,8 +202,7 @@ class Contraction(Stage):
     """If read 1 is packed: its columns come in panels of this width, which start this far apart."""
     run_terms: int = 1024
     """The most terms that it adds one after another, as rounding error grows with their number."""
-    paired: bool = False
-    """Whether each float32 of its factors holds the bits of two bfloat16 terms."""
+    packed: Packed | None = None
     alone: bool = False
     """Whether it is a phase of its own, in which threads share out its columns as well as its rows."""
 
@@ -308,6 +328,8 @@ class Kernel:
     """Arguments that seldom change between calls, so that what follows from them alone is worth keeping."""
     passing: set[Buffer] = dataclasses.field(default_factory=set)
     """Those of `steady` that are so only while the loop around the kernel runs."""
+    precisions: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The nodes whose float32 products may round their factors, and to which type."""
 
     @property
     def results(self) -> set[Buffer]:

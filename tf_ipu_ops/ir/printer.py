@@ -192,6 +192,9 @@ def _contraction(stage: Contraction, printer: Printer) -> list[str]:
     a, b, *others = map(printer.read, stage.reads)
     total = f"sum({a} * {b} over {', '.join(map(loop_name, stage.summed))})" if stage.summed else f"{a} * {b}"
     lines = []
+    if stage.packed:
+        blocks = f", in scaled blocks of {stage.packed.block} words" * bool(stage.packed.block)
+        lines.append(f"# In {stage.packed}, {stage.packed.terms} terms to a word{blocks}.")
     if stage.panel:
         weight, columns = printer.name(stage.reads[1].buffer), loop_name(stage.kept[-1])
         apart = f", which start {printer.size(stage.panel[1])} apart" * (stage.panel[1] != 0)

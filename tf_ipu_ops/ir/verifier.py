@@ -139,6 +139,10 @@ def _contraction(stage: Contraction) -> Iterator[str]:
     (a, b, *others), (out,) = stage.reads, stage.writes
     if a.buffer.dtype != b.buffer.dtype or a.buffer.dtype not in ("float32", "float64"):
         yield "its factors are not both float32 or both float64"
+    if stage.packed and (a.buffer.dtype != "float32" or stage.packed.dtype not in ("int8", "bfloat16")):
+        yield "its factors are packed, but not as int8 or bfloat16 in words of float32"
+    if stage.packed and stage.packed.block and sizes.divide(stage.loops[-1], stage.packed.block) is None:
+        yield "its last loop does not run over whole blocks"
     if any(factor.bounds and factor.filler != 0 for factor in (a, b)):
         yield "a factor has a filler other than 0"
     if out.buffer.dtype != (a.buffer.dtype if stage.epilogue is None else stage.epilogue.dtype):

@@ -52,7 +52,8 @@ class _Product:
             size = self.stage.loops[loop]
             trips = sizes.estimate(size, sizes.TYPICAL if sizes.symbols([size]) == sizes.symbols([ROWS]) else 2 * most)
             if terms * trips > most:
-                return depth, max(1, min(most, _CACHED_TERMS) // terms)
+                unit = self.tiles.step(loop)
+                return depth, max(1, min(most, _CACHED_TERMS) // terms // unit) * unit
             terms *= trips
         return -1, 0
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Iterable, List, Optional, Sequence
+from typing import Callable, Iterable, List, Optional, Sequence
 
 from tf_ipu_ops.compiler import llvm
+from tf_ipu_ops.compiler.codegen import words
 from tf_ipu_ops.compiler.codegen.function import Function, Pointer, itemsize
 from tf_ipu_ops.compiler.codegen.prefetch import Prefetcher
 from tf_ipu_ops.compiler.costs import REUSE_ROWS
 from tf_ipu_ops.compiler.machine import LINE
 from tf_ipu_ops.compiler.schedule.streams import Stream
 from tf_ipu_ops.ir import dtypes, sizes
-from tf_ipu_ops.ir.kernel import Contraction
+from tf_ipu_ops.ir.kernel import Buffer, Contraction
 from tf_ipu_ops.ir.sizes import Dim
 
 Pointers = List[Pointer]
@@ -54,6 +55,14 @@ class Tiles:
         ]
         self.sizes = [function.number(size) for size in stage.loops]
         self.prefetcher = Prefetcher(function, streams, stage)
+        self.block = stage.packed.block if stage.packed else 0
+        if self.block:
+            cells = self.body.value(f"alloca {self.kind}, i64 {machine.target.vector_registers}, align 64")
+            self.scaled_sums = Pointer(cells, Buffer(self.dtype, 0))
+
+    def step(self, loop: int) -> int:
+        """How many iterations of a summed loop go together."""
+        return self.block if self.block and loop == self.summed[-1] else 1
 
     def _reuse(self, loop: int) -> tuple[bool, bool, int]:
         """Ranks loops by whether the rows of a tile would share the vectors that they load."""
@@ -130,7 +139,7 @@ class Tiles:
         self, pointers: Pointers, first: str, height: int, masks: Masks, depth: int, trips: str | None
     ) -> list[str]:
         """Row by row, the sums over the summed loops from `depth` on. The first runs `trips` times, if given."""
-        return _Tile(self, height, masks, depth, trips).run(pointers, first)
+        return (_BlockTile if self.block else _Tile)(self, height, masks, depth, trips).run(pointers, first)
 
 
 class _Tile:
@@ -164,7 +173,13 @@ class _Tile:
             lines = [tiles.moved(start, tiles.summed[-1], i, [0, *self.used[2:]]) for i in range(count)]
         else:
             lines = tiles.rows_at(pointers, first, self.height, self.used)
+        return self._sums(lines)
+
+    def _sums(self, lines: list[Pointers]) -> list[str]:
         return self._level(0, lines, ["zeroinitializer"] * (self.height * len(self.masks)))
+
+    def _fetch(self, fetch: Callable[[str], None], index: str) -> None:
+        fetch(index)
 
     def _level(self, depth: int, lines: list[Pointers], totals: Sequence[str]) -> list[str]:
         function, tiles = self.function, self.tiles
@@ -180,7 +195,7 @@ class _Tile:
 
             def iteration(index: str, so_far: Sequence[str]) -> list[str]:
                 if fetch:
-                    fetch(index)
+                    self._fetch(fetch, index)
                 known: dict[tuple[Pointer, int], Pointer] = {}
                 moved = [list(line) for line in at]
                 for line in moved:
@@ -192,7 +207,7 @@ class _Tile:
                     function.prefetch(function.advance(moved[-1][0], FAR_TERMS, tiles.strides[0][loop]).address)
                 return self._level(depth + 1, moved, so_far)
 
-            return function.loop("0", stop, 1, [(tiles.kind, total) for total in totals], iteration)
+            return function.loop("0", stop, tiles.step(loop), [(tiles.kind, total) for total in totals], iteration)
 
         tests = [bound for bound in self.uniform if self.tested_at[bound[0]] == depth]
         if not tests:
@@ -212,10 +227,8 @@ class _Tile:
 
     def _fma(self, *operands: str) -> str:
         tiles = self.tiles
-        if tiles.stage.paired:
-            body, pairs = self.function.body, f"<{2 * tiles.lanes} x bfloat>"
-            factors = ((pairs, body.value(f"bitcast {tiles.kind} {x} to {pairs}")) for x in operands[1::-1])
-            return body.call(tiles.kind, "llvm.x86.avx512bf16.dpbf16ps.512", (tiles.kind, operands[2]), *factors)
+        if tiles.stage.packed and not tiles.stage.packed.is_weight_only:
+            return words.add_products(self.function, tiles.stage.packed.dtype, *operands)
         name = f"llvm.fma.v{tiles.lanes}f{8 * dtypes.ITEMSIZE[tiles.dtype]}"
         return self.function.body.call(tiles.kind, name, *((tiles.kind, x) for x in operands))
 
@@ -229,7 +242,18 @@ class _Tile:
             return loaded[key]
 
         cells = [(line, vector) for line in lines for vector in range(len(self.masks))]
-        return [self._fma(factor(line, 0, v), factor(line, 1, v), total) for (line, v), total in zip(cells, totals)]
+        packed = self.tiles.stage.packed
+        if not (packed and packed.is_weight_only):
+            return [self._fma(factor(line, 0, v), factor(line, 1, v), total) for (line, v), total in zip(cells, totals)]
+        for term in range(packed.terms):
+            moved = {x: self.function.advance(x, term, "1") for x in dict.fromkeys(line[0] for line in lines)}
+            weights = dict.fromkeys(factor(line, 1, v) for line, v in cells)
+            widened = {word: words.term(self.function, packed.dtype, word, term) for word in weights}
+            totals = [
+                self._fma(factor([moved[line[0]]], 0, v), widened[factor(line, 1, v)], total)
+                for (line, v), total in zip(cells, totals)
+            ]
+        return list(totals)
 
     def _sliding(self, lines: list[Pointers], totals: Sequence[str]) -> list[str]:
         """Each pixel is loaded once, for all the windows that hold it."""
@@ -244,3 +268,46 @@ class _Tile:
                 for cell, tap in users:
                     sums[cell] = self._fma(pixel, weights[tap], sums[cell])
         return sums
+
+
+class _BlockTile(_Tile):
+    """The registers hold the whole numbers of one block's sums. The scaled sums of all blocks are on the stack."""
+
+    _fetching: tuple[Callable[[str], None], str]
+
+    def _sums(self, lines: list[Pointers]) -> list[str]:
+        function, lanes = self.function, self.tiles.lanes
+        cells = range(self.height * len(self.masks))
+        self.places = [function.advance(self.tiles.scaled_sums, cell * lanes, "1") for cell in cells]
+        for place in self.places:
+            function.store(place, "1", lanes, "zeroinitializer")
+        self._level(0, lines, [])
+        return [function.load(place, "1", lanes) for place in self.places]
+
+    def _fetch(self, fetch: Callable[[str], None], index: str) -> None:
+        self._fetching = fetch, index
+
+    def _products(self, lines: list[Pointers], totals: Sequence[str]) -> list[str]:
+        function, tiles, vectors = self.function, self.tiles, range(len(self.masks))
+        (fetch, first), integers = self._fetching, llvm.vector_type("int32", tiles.lanes)
+        starts = {
+            (weight, v): function.body.value(f"bitcast {tiles.kind} {self._load(weight, 1, v)} to {integers}")
+            for weight in dict.fromkeys(line[1] for line in lines)
+            for v in vectors
+        }
+
+        def word(index: str, so_far: Sequence[str]) -> list[str]:
+            fetch(function.body.value(f"add i64 {first}, {index}"))
+            used = dict.fromkeys((line[i], i) for line in lines for i in (0, 1))
+            moved = {(x, i): function.advance(x, index, tiles.strides[i][tiles.summed[-1]]) for x, i in used}
+            return _Tile._products(self, [[moved[line[i], i] for i in (0, 1)] for line in lines], so_far)
+
+        carried = [(integers, starts[line[1], v]) for line in lines for v in vectors]
+        sums = function.loop("1", str(tiles.block), 1, carried, word)
+        scales = [scale for line in lines for scale in [self._load(line[0], 0, 0)] * len(vectors)]
+        for place, scale, whole in zip(self.places, scales, sums):
+            value = function.body.value(f"sitofp {integers} {whole} to {tiles.kind}")
+            operands = ((tiles.kind, x) for x in (value, scale, function.load(place, "1", tiles.lanes)))
+            total = function.body.call(tiles.kind, f"llvm.fma.v{tiles.lanes}f32", *operands)
+            function.store(place, "1", tiles.lanes, total)
+        return []

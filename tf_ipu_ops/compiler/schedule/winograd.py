@@ -129,7 +129,7 @@ def _as_convolution(stage: Contraction) -> _Convolution | None:
 
 def _choices(stage: Contraction, costs: Costs, is_steady: bool) -> Iterator[_Choice]:
     """The plain form first."""
-    found = _as_convolution(stage)
+    found = None if stage.packed else _as_convolution(stage)
     if found is None:
         yield _Choice((), 0, sizes.estimate(stage.reads[1].buffer.bytes) * is_steady)
         return

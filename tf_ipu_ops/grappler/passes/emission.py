@@ -38,6 +38,7 @@ def compile_kernels(graph: Graph, options: Options, record: Record) -> None:
             "description": attribute_value(description),
         }
         program = node.program
+        record.narrowed.update(program.narrowed)
         figures = len(program.schedules[0].phases), _bytes_saved(node), program.packed_bytes
         record.kernels.append(KernelReport(node.name, members, sources, *figures, Deferred(program.text)))
 

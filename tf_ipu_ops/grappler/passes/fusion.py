@@ -10,7 +10,7 @@ from typing import Sequence
 
 from tf_ipu_ops import compiler
 from tf_ipu_ops.compiler import Machine, Memory
-from tf_ipu_ops.grappler.analysis import costs, inference, loops, reasons, regions
+from tf_ipu_ops.grappler.analysis import costs, inference, loops, precision, reasons, regions
 from tf_ipu_ops.grappler.analysis.inference import Analysis
 from tf_ipu_ops.grappler.analysis.weights import Weights
 from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Graph, Node, Output, TensorType
@@ -68,10 +68,11 @@ def fuse(graph: Graph, options: Options, record: Record) -> None:
     kernels: dict[Node, Node] = {}
     outputs: dict[Output, Output] = {}
     weights = Weights(graph, analysis.branches)
+    record.precision, precisions = options.precision, precision.allowed(graph, options, record.function)
     for members in found:
         try:
             costs.require_gain(members, analysis, members[0] in enclosed)
-            node = _kernel_node(graph, members, analysis, weights, host, members[0] in enclosed)
+            node = _kernel_node(graph, members, analysis, weights, host, members[0] in enclosed, precisions)
         except Declined as refusal:
             record.declined += reasons.refused_region(members, analysis, str(refusal))
             continue
@@ -106,7 +107,13 @@ def _freed(types: dict[Output, TensorType]) -> dict[Output, TensorType]:
 
 
 def _kernel_node(
-    graph: Graph, members: Sequence[Node], analysis: Analysis, weights: Weights, host: Machine, is_enclosed: bool
+    graph: Graph,
+    members: Sequence[Node],
+    analysis: Analysis,
+    weights: Weights,
+    host: Machine,
+    is_enclosed: bool,
+    precisions: dict[str, str],
 ) -> KernelNode:
     inside = set(members)
     b = Lowering(analysis.consumers)
@@ -136,6 +143,7 @@ def _kernel_node(
     fixed = {buffer: x for x, (buffer, _) in given if not sizes.symbols([buffer.size])}
     kernel.passing = {buffer for buffer, x in fixed.items() if is_enclosed and weights.is_so_only_in_loop(x)}
     kernel.steady = {buffer for buffer, x in fixed.items() if x in weights} | kernel.passing
+    kernel.precisions = {member.name: precisions[member.name] for member in members if member.name in precisions}
     return KernelNode(
         name=_name(graph, members, analysis),
         op="IpuStatefulKernel" if b.handles else "IpuKernel",

@@ -1,6 +1,6 @@
 """Usage: python -m benchmarks SUITE... [--only CASE,...] [--seconds S]
 
-SUITE is the name of a module here that defines one, such as models, or all. The suites inference and pretrained are
+SUITE is the name of a module here that defines one, such as models, or all. Those in HUB_SUITES are
 not among all: they run in the environment that `make bench` sets up for them.
 Results accumulate in a JSON file. `python -m benchmarks docs` writes them into the pages under docs/.
 """
@@ -26,7 +26,7 @@ SUITES = (
     *("new_batch", "fallback", "pass_time", "sweep", "burgers", "ops"),
     *("training", "loops", "threads", "thread_memory", "open_sizes"),
 )
-HUB_SUITES = ("inference", "pretrained")
+HUB_SUITES = ("inference", "pretrained", "precision", "int8_inference")
 ROOT = Path(__file__).parents[1]
 
 ONLY = flags.DEFINE_string("only", "", "Run the cases that have all the words of one choice: 'mlp,gelu 16M'.")

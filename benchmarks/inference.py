@@ -9,8 +9,6 @@ from benchmarks import answers, everyday, floor, runtimes, timing
 from benchmarks.forms import FUNCTION_FORMS, seeded_step
 from benchmarks.suite import VS_STOCK, Ratio, Row, Suite
 
-_PAUSE_SECONDS = 0.1
-
 
 def measure(name: str, seconds: float) -> Row:
     model, x = seeded_step(name, everyday.INFERENCE)
@@ -29,7 +27,7 @@ def measure(name: str, seconds: float) -> Row:
             raise
         except Exception as error:  # Each converter has errors of its own.
             print(f"{runtime} does not run {name}: {textwrap.shorten(str(error), 200)}")
-    times = timing.interleaved(calls, seconds, min_rounds=3, pause=_PAUSE_SECONDS)
+    times = timing.interleaved(calls, seconds, min_rounds=3, pause=runtimes.PAUSE_SECONDS)
     row = {form: times.get(form) for form in ("stock", *runtimes.RUNTIMES, "ours")}
     return {**row, "floor": least, "difference": difference}
 

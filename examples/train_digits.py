@@ -21,6 +21,7 @@ EPOCHS = flags.DEFINE_integer("epochs", 40, "Passes over the training set.", low
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "Images a step.", lower_bound=1, upper_bound=1347)
 WIDTH = flags.DEFINE_integer("width", 128, "Units in each hidden layer.", lower_bound=1)
 SEED = flags.DEFINE_integer("seed", 0, "Seeds the weights and the order of the images.")
+PRECISION = flags.DEFINE_enum("precision", "float32", ["float32", "bfloat16"], "Of large products, on the host.")
 REQUIRE_IPU = flags.DEFINE_bool("require_ipu", False, "Fail without Graphcore's TensorFlow, instead of using the host.")
 
 
@@ -73,7 +74,7 @@ def main(argv: list[str]) -> None:
     x, test_x, y, test_y = train_test_split(images, labels, test_size=0.25, random_state=0, stratify=labels)
     steps = len(x) // BATCH_SIZE.value
 
-    strategy = ipu.IPUStrategy(require_ipu=REQUIRE_IPU.value)
+    strategy = ipu.IPUStrategy(require_ipu=REQUIRE_IPU.value, precision=PRECISION.value)
     with strategy.scope():
         ours = make_model(our_activations(), steps, addons.load())
     models = {"tf_ipu_ops": ours, "stock Keras": make_model(stock_activations(), steps)}

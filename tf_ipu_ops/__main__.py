@@ -10,22 +10,17 @@ COMMAND --help lists a command's flags.
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, Sequence
+from typing import Any, Callable, Sequence
 
 from absl import flags
 
 # Nothing here may import TensorFlow: `run` leaves that to the script, and `doctor` must survive a broken one.
 from tf_ipu_ops import installation
+from tf_ipu_ops.ir.dtypes import PRECISIONS
 from tf_ipu_ops.running import launch
-
-if TYPE_CHECKING:
-    from tf_ipu_ops.reporting.explain import Call
-
-_TOO_CLOSE_TO_CALL = 1.03
 
 
 class _UsageError(Exception):
@@ -38,9 +33,13 @@ class _Flags(flags.FlagValues):
     def define_pass_options(self) -> None:
         flags.DEFINE_bool("fuse", True, "Fuse ops into kernels.", flag_values=self)
         flags.DEFINE_bool("inplace", True, "Let kernels overwrite their inputs.", flag_values=self)
+        flags.DEFINE_enum("precision", "float32", PRECISIONS, "The arithmetic of large products.", flag_values=self)
+        flags.DEFINE_list("keep_float32", [], "Layers that --precision leaves alone.", flag_values=self)
 
-    def pass_options(self) -> dict[str, bool]:
-        return {"fuse": self.fuse, "inplace": self.inplace}
+    def pass_options(self) -> dict[str, Any]:
+        if self.precision != "float32" and not self.fuse:
+            raise _UsageError(f"--precision={self.precision} narrows products only in kernels, which --nofuse rules out.")
+        return {name: getattr(self, name) for name in ("fuse", "inplace", "precision", "keep_float32")}
 
     def parse(self, argv: Sequence[str], operand: str = "") -> list[str]:
         """The operands in `argv`, whose first word is the command. They must be one `operand`, or else none."""
@@ -101,7 +100,7 @@ def explain_model(argv: Sequence[str]) -> int:
     _import_tensorflow()
     from tf_ipu_ops import layers  # noqa: F401  A .keras file may name them.
     from tf_ipu_ops.grappler.options import Options
-    from tf_ipu_ops.reporting import summary
+    from tf_ipu_ops.reporting import race, summary
     from tf_ipu_ops.reporting.explain import UNKNOWN_SIZE, as_call, explain_call
 
     given = _Flags()
@@ -115,9 +114,13 @@ def explain_model(argv: Sequence[str]) -> int:
     flags.DEFINE_string("only", "*", "Draw only the layers that match this shell pattern.", flag_values=given)
     flags.DEFINE_bool("time", False, "Time it as stock, under XLA and with the pass.", flag_values=given)
     flags.DEFINE_float("seconds", 3, "How long to spend on timing.", 0, flag_values=given)
+    flags.DEFINE_string("inputs", None, "An .npz file of real inputs for --time.", flag_values=given)
     (path,) = given.parse(argv, "MODEL")
+    if given.inputs and not given.time:
+        raise _UsageError("--inputs is for --time.")
     try:
         call = as_call(path)
+        real = given.inputs and race.stored_inputs(call, given.inputs)
         report = explain_call(call, Options.parse("explain", given.pass_options()))
         wanted = {name: getattr(given, name) for name in ("schedule", "source") if given[name].present}
         for name, number in wanted.items():
@@ -131,36 +134,11 @@ def explain_model(argv: Sequence[str]) -> int:
         if given.draw:
             report.draw(given.draw, given.only)
         if given.time:
-            print(f"\n{_race(call, given.batch, given.pass_options(), given.seconds)}")
+            inputs = real or call.examples(given.batch)
+            print(f"\n{race.race(call, inputs, given.pass_options(), given.seconds, are_real=bool(real))}")
     except (OSError, ValueError) as error:
         raise _UsageError(error) from None
     return 0
-
-
-def _race(call: Call, batch: int, options: dict[str, bool], seconds: float) -> str:
-    import tensorflow as tf
-
-    from tf_ipu_ops import grappler, timing
-
-    forms = {
-        "stock": tf.function(call.function, input_signature=call.args),
-        "XLA": tf.function(call.function, input_signature=call.args, jit_compile=True),
-        "the pass": grappler.optimize(call.function, input_signature=call.args, **options),
-    }
-    examples = call.examples(batch)
-    calls = {name: functools.partial(function, *examples) for name, function in forms.items()}
-    lines = []
-    try:
-        calls["XLA"]()
-    except tf.errors.OpError:
-        del calls["XLA"]
-        lines.append("XLA cannot compile it.")
-    times = timing.interleaved(calls, seconds)
-    lines += [f"{name:9}{time:10.3f} ms{times['stock'] / time:7.2f}x" for name, time in times.items()]
-    first, second = sorted(times, key=times.__getitem__)[:2]
-    lead = times[second] / times[first]
-    verdict = f"{first}, {lead:.2f}x ahead of {second}" if lead > _TOO_CLOSE_TO_CALL else f"{first} and {second}, level"
-    return "\n".join((*lines, f"Fastest: {verdict}."))
 
 
 def run(argv: Sequence[str]) -> int:

@@ -12,7 +12,7 @@ def enable(**options: Any) -> None:
     """Applies the pass to every function that first runs from now on, and speeds up Keras's `fit` and `predict`.
 
     Args:
-        **options: `fuse`, `inplace`, `patterns`, `inplace_priorities` and `keras`.
+        **options: `fuse`, `inplace`, `patterns`, `inplace_priorities`, `precision`, `keep_float32` and `keras`.
     """
     grappler.enable(**options)
     keras_calls.set_everywhere(options.get("keras", True))

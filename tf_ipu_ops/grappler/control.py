@@ -40,7 +40,7 @@ def enable(**options: Any) -> None:
     """Applies the pass to every function that first runs from now on, Keras's `fit` and `predict` among them.
 
     Args:
-        **options: `fuse`, `inplace`, `patterns` and `inplace_priorities`.
+        **options: `fuse`, `inplace`, `patterns`, `inplace_priorities`, `precision` and `keep_float32`.
     """
     _set_everywhere(Options.parse("enable", options))
 
@@ -75,7 +75,7 @@ def optimize(fn: Callable[..., Any] | None = None, *, input_signature: Any = Non
     Args:
         fn: A Python function or method, a `tf.function`, whose settings are kept, or a Keras model.
         input_signature: As for `tf.function`.
-        **options: `fuse`, `inplace`, `patterns` and `inplace_priorities`.
+        **options: `fuse`, `inplace`, `patterns`, `inplace_priorities`, `precision` and `keep_float32`.
     """
     parsed = Options.parse("optimize", options)
     if fn is None:

@@ -8,12 +8,12 @@ import numbers
 from typing import Any, Iterable, Mapping, Sequence
 
 from tf_ipu_ops import compat, ops
+from tf_ipu_ops.ir.dtypes import PRECISIONS
 
 MANDATORY_PATTERNS = ("ReciprocalGrad", "PowArg0Grad", "PowArg1Grad")
 PATTERNS = (*MANDATORY_PATTERNS, "DepthwiseConvolution", "GroupedConvolution")
 FUSED_VARIANT = "FusedInplace"
 DEFAULT_PRIORITY = 10.0
-PRECISIONS = ("float32", "bfloat16", "int8")
 
 
 @dataclasses.dataclass(frozen=True)

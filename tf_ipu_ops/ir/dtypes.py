@@ -11,6 +11,8 @@ UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 INTEGERS = (*SIGNED, *UNSIGNED)
 NUMBERS = (*FLOATS, *INTEGERS)
 ALL = (*NUMBERS, "bool")
+PRECISIONS = ("float32", "bfloat16", "int8")
+"""What a user may have the factors of float32 products rounded to."""
 
 ITEMSIZE = {"bool": 1, **{name: int("".join(filter(str.isdigit, name))) // 8 for name in NUMBERS}}
 PRECISION = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}  # Significant bits.

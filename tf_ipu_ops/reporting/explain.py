@@ -41,7 +41,7 @@ def explain(fn: Any, *args: Any, **options: Any) -> Report:
         fn: A function, a Keras model, or the path of a Keras file or a SavedModel folder.
         *args: Its arguments, of which any may be a `tf.TensorSpec`. A model takes `x` for inference, or `x, y` for
             its training step. Without any, the shapes that `fn` declares are used. Open sizes stay open.
-        **options: `fuse`, `inplace`, `patterns` and `inplace_priorities`.
+        **options: `fuse`, `inplace`, `patterns`, `inplace_priorities`, `precision` and `keep_float32`.
     """
     return explain_call(as_call(fn, args), Options.parse("explain", options) if options else None)
 

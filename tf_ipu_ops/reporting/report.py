@@ -49,6 +49,8 @@ class Report(Record):
             "function": self.title,
             **{name: getattr(self, name) for name in ("note", "seconds", "stock_share", "bytes_saved", "patterns")},
             "packed_bytes": self.packed_bytes,
+            "precision": self.precision,
+            "narrowed": [placed(node, form=form) for node, form in self.narrowed.items()],
             "calls": runs.calls,
             "fallbacks": runs.fallbacks,
             "fallback_causes": [fallback._asdict() for fallback in runs.causes],

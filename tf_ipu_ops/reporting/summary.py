@@ -52,10 +52,15 @@ def text(report: Record, rows: int | None) -> str:
     }
     declined = [(what, len(nodes), names(map(place, nodes), 2), reason) for (what, reason), nodes in refusals.items()]
     fallbacks = [(place(fallback.node), fallback.runs, fallback.cause) for fallback in report.fallback_causes]
+    narrowed = [
+        (form, len(nodes), names((str(layers.get(node, "")) or node for node in nodes), len(nodes) if rows is None else rows))
+        for form, nodes in _grouped((form, node) for node, form in report.narrowed.items()).items()
+    ]
     sections = (
         headline(report),
         _table(("fell back", "runs", "cause"), fallbacks, rows),
         report.patterns and f"Patterns: {tally(collections.Counter(report.patterns).elements(), None)}",
+        _table(("narrowed to", "products", "layers"), narrowed, None) or _nothing_narrowed(report),
         _table(("kernel", "layers", "ops", "saves"), kernels, rows),
         _table(("in place", "count", "where", "saves"), inplace, rows),
         _table(("declined", "count", "where", "reason"), declined, rows),
@@ -69,10 +74,11 @@ def headline(report: Record) -> str:
     calls, fallbacks, _ = report.runs()
     fell_back = f"{fallbacks:,} of {counted(calls or 0, 'call')} fell back" if fallbacks else ""
     ran = f" {fell_back or counted(calls, 'call') + ', no fallback'}." if calls else ""
+    narrowed = f" {counted(len(report.narrowed), 'product')} in {report.precision}." * (report.precision != "float32")
     return (
         f"{report.title}: {counted(fused, 'op')} in {counted(len(report.kernels), 'kernel')}, "
         f"{len(report.inplace)} in place, {len(report.declined)} declined. The pass took {report.seconds * 1e3:.0f} ms."
-        f"{ran}"
+        f"{narrowed}{ran}"
     )
 
 
@@ -137,6 +143,13 @@ def _table(headings: Sequence[str], lines: Sequence[Sequence[object]], rows: int
     shown = [[textwrap.fill(str(cell), _COLUMN_WIDTH) for cell in line] for line in lines[:rows]]
     rest = f"\n... and {len(lines) - len(shown)} more" if len(shown) < len(lines) else ""
     return tabulate(shown, headings, disable_numparse=True) + rest
+
+
+def _nothing_narrowed(report: Record) -> str:
+    if report.precision == "float32":
+        return ""
+    causes = "it trains, or no product with a weight" if report.precision == "int8" else "no product"
+    return f"Nothing runs in {report.precision}: {causes} that is not excluded would gain on this processor."
 
 
 def _outlook(report: Record) -> str:

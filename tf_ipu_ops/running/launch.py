@@ -13,7 +13,7 @@ from typing import Mapping, NoReturn, Sequence
 _STARTUP = Path(__file__).with_name("startup")
 
 
-def become(script: Sequence[str], options: Mapping[str, bool], whole_reports: bool) -> NoReturn:
+def become(script: Sequence[str], options: Mapping[str, object], whole_reports: bool) -> NoReturn:
     """`script` is its path and its arguments. See `startup/sitecustomize.py` for the other half."""
     descriptor, journal = tempfile.mkstemp(prefix="tf_ipu_ops-", suffix=".journal")
     os.close(descriptor)

@@ -1,0 +1,234 @@
+"""The option `precision`, as its users meet it."""
+
+from __future__ import annotations
+
+import json
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_ipu_ops as ipu
+from tests.grappler.harness import Optimized, assert_same, bits, needs_the_pass, real_numbers
+from tf_ipu_ops.__main__ import main
+from tf_ipu_ops.compiler import target
+from tf_ipu_ops.reporting import race
+from tf_ipu_ops.reporting.explain import as_call
+
+pytestmark = [needs_the_pass, pytest.mark.skipif(not target.host().is_x86, reason="needs products of bytes")]
+needs_bfloat16 = pytest.mark.skipif(not target.host().has("avx512bf16"), reason="needs products of bfloat16")
+NARROW = ["int8", pytest.param("bfloat16", marks=needs_bfloat16)]
+
+
+def dense(rows=None, terms=256, columns=192):
+    weight = tf.Variable(real_numbers((terms, columns), seed=1))
+    return (lambda x: tf.nn.relu(x @ weight)), weight, real_numbers((rows or 70, terms)).numpy(), (rows, terms)
+
+
+def one_row():
+    return dense(1, 1024, 640)
+
+
+def convolution():
+    weight = tf.Variable(real_numbers((3, 3, 64, 96), seed=1))
+    x = real_numbers((3, 9, 11, 64)).numpy()
+    return (lambda x: tf.nn.relu(tf.nn.conv2d(x, weight, 2, "SAME"))), weight, x, (None, None, None, 64)
+
+
+def narrowed(layer, precision):
+    fn, weight, x, shape = layer()
+    optimized = Optimized(fn, [tf.TensorSpec(shape)], precision=precision)
+
+    def call(x):
+        y = optimized(tf.constant(x)).numpy()
+        assert optimized.report.narrowed and optimized.fallbacks == 0
+        return y
+
+    return call, fn, weight, x
+
+
+def error(actual, expected):
+    return np.linalg.norm(np.subtract(actual, expected)) / np.linalg.norm(expected)
+
+
+def small_model():
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(256, "relu", name=name) for name in ("first", "first_b", "last")]
+    return keras.Sequential([keras.Input((256,)), *layers])
+
+
+def layers_in(report):
+    return [entry["layer"] for entry in report.to_dict()["narrowed"]]
+
+
+@pytest.mark.parametrize("precision", NARROW)
+@pytest.mark.parametrize("layer", [dense, one_row, convolution])
+def test_results_are_close_and_follow_the_variable(layer, precision):
+    call, fn, weight, x = narrowed(layer, precision)
+    for seed in (2, 3):
+        values = real_numbers(weight.shape, seed=seed)
+        weight.assign(values)
+        assert 1e-4 < error(call(x), fn(x)) < (0.015 if precision == "int8" else 0.003)
+        assert_same(weight.value(), values)
+
+
+@pytest.mark.parametrize("layer", [dense, convolution])
+def test_a_row_does_not_depend_on_the_others(layer):
+    call, _, _, x = narrowed(layer, "int8")
+    expected = call(x)[1]
+    x[0], x[2:] = np.nan, x[2:] * 1e6
+    np.testing.assert_array_equal(call(x)[1], expected)
+    np.testing.assert_array_equal(call(x[1:2])[0], expected)
+
+
+@pytest.mark.parametrize("precision", NARROW)
+@pytest.mark.parametrize("layer", [dense, one_row, convolution])
+def test_what_is_not_finite_is_passed_on(layer, precision):
+    call, fn, weight, x = narrowed(layer, precision)
+    values = weight.numpy()
+    for special in (np.nan, np.inf, -np.inf):
+        for operand in range(2):
+            operands = [x.copy(), values.copy()]
+            operands[operand].flat[operands[operand].size // 2 + 5] = special
+            weight.assign(operands[1])
+            actual, expected = np.isfinite(call(operands[0])), np.isfinite(fn(operands[0]))
+            assert not (actual & ~expected).any()
+            if operand:
+                assert (~actual).reshape(-1, actual.shape[-1]).any(0).sum() <= 1  # Only the weight's own column.
+            else:
+                assert (~actual).reshape(len(x), -1).any(1).sum() == 1
+
+
+@pytest.mark.parametrize("scale", [0, 1e-25, 1e25])
+def test_any_magnitude_is_quantized(scale):
+    call, fn, _, x = narrowed(dense, "int8")
+    assert_same(tf.constant(call(x * scale)), fn(x * scale), 0.02)
+
+
+def test_outlying_channels_spare_the_rest():
+    call, fn, weight, x = narrowed(lambda: dense(terms=1024), "int8")
+    values = weight.numpy()
+    x[:, 300] *= 60
+    values[300] /= 60
+    values[:, 7] *= 1000
+    weight.assign(values)
+    actual, expected = (np.delete(y, 7, 1) for y in (call(x), fn(x)))
+    step = np.abs(x).max(1, keepdims=True) / 127
+    with_one_scale = np.delete(fn(np.round(x / step) * step), 7, 1)
+    assert error(actual, expected) < 0.6 * error(with_one_scale, expected)
+
+
+def test_the_default_changes_no_code():
+    model = small_model()
+    reports = [ipu.explain(model, **options) for options in ({}, {"precision": "float32"}, {"precision": "int8", "keep_float32": ["*"]})]
+    assert len({report.kernels[0].source for report in reports}) == 1
+    assert [report.narrowed for report in reports] == [{}] * 3
+    assert ["Nothing runs in" in str(report) for report in reports] == [False, False, True]
+
+
+def test_products_that_would_not_gain_stay_in_float32():
+    small, thin = tf.Variable(tf.ones((8, 256))), tf.Variable(tf.ones((256, 10)))
+    report = ipu.explain(lambda x: tf.matmul(y := x @ small, y, transpose_a=True) @ thin, tf.ones((64, 8)), precision="int8")
+    assert report.kernels and report.narrowed == {}
+
+
+@pytest.mark.parametrize(
+    ("kept", "expected"),
+    [([], ["first", "first_b", "last"]), (["first"], ["first_b", "last"]), ("first*", ["last"])],
+)
+def test_the_report_names_the_layers_that_are_not_excluded(kept, expected):
+    report = ipu.explain(small_model(), precision="int8", keep_float32=kept)
+    assert layers_in(report) == expected
+    assert re.search(rf"int8 +{len(expected)} +{', '.join(expected)}\n", str(report))
+
+
+def test_every_way_of_turning_the_pass_on_takes_it(tmp_path):
+    x = real_numbers((64, 256))
+    expected = ipu.optimize(small_model(), precision="int8")(x)
+    assert 1e-3 < error(expected, small_model()(x)) < 0.03
+    with ipu.enabled(precision="int8"):
+        assert bits(tf.function(small_model())(x)) == bits(expected)
+    with ipu.IPUStrategy(precision="int8").scope():
+        model = small_model()
+    np.testing.assert_array_equal(model.predict(x, batch_size=64, verbose=0), expected)
+    model.export(str(tmp_path / "export"), verbose=False)
+    export = tf.saved_model.load(str(tmp_path / "export"))
+    assert_same(export.serve(x), small_model()(x), 1e-5)
+
+
+def test_int8_leaves_alone_whatever_trains():
+    fn, weight, x, _ = dense()
+    x = tf.constant(x)
+
+    def gradient(forward):
+        with tf.GradientTape() as tape:
+            y = forward(x)
+        return y, tape.gradient(y, weight)
+
+    inside = Optimized(lambda: gradient(fn), precision="int8")
+    assert_same(inside(), gradient(fn), 1e-5)
+    assert_same(gradient(ipu.optimize(fn, precision="int8")), gradient(fn), 1e-5)
+    frozen = small_model()
+    frozen.layers[0].trainable = False
+    frozen.compile("sgd", "mse")
+    assert ipu.explain(frozen, x, x, precision="int8").narrowed == {}
+
+
+@needs_bfloat16
+def test_bfloat16_rounds_the_factors_of_gradients_too():
+    x, weight, dy = (real_numbers((128, 128), seed=seed) for seed in range(3))
+
+    def step(x, weight, dy):
+        with tf.GradientTape() as tape:
+            tape.watch([x, weight])
+            y = x @ weight
+        return [y, *tape.gradient(y, [x, weight], dy)]
+
+    optimized = Optimized(step, precision="bfloat16")
+    rounded = (tf.cast(tf.cast(t, "bfloat16"), "float32") for t in (x, weight, dy))
+    assert_same(optimized(x, weight, dy), step(*rounded), 1e-5)
+    assert len(optimized.report.narrowed) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"precision": "int4"}, ValueError, "knows the precisions 'float32', 'bfloat16', 'int8'. Received: 'int4'"),
+        ({"precision": tf.int8}, ValueError, "knows the precisions"),
+        ({"precision": "int8", "fuse": False}, ValueError, "needs fuse=True"),
+        ({"keep_float32": [3]}, TypeError, "list of layers' names"),
+    ],
+)
+def test_bad_options_are_refused(options, kind, message):
+    with pytest.raises(kind, match=message):
+        ipu.optimize(tf.tanh, **options)
+
+
+def test_the_command_line_gives_the_speed_and_the_difference(tmp_path, capsys):
+    model, x = small_model(), real_numbers((40, 256))
+    saved, inputs, record = (str(tmp_path / name) for name in ("model.keras", "x.npz", "report.json"))
+    model.save(saved)
+    np.savez(inputs, x.numpy().astype(float))
+    flags = ["--precision=int8", "--keep_float32=last", "--time", "--seconds=0", "--inputs", inputs, "--json", record]
+    assert main(["explain", saved, *flags]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"^int8 +[\d.]+ ms.*int8 runs at [\d.]+x the pass's float32. On your inputs", output, re.M | re.S)
+    narrow = ipu.optimize(model, precision="int8", keep_float32=["last"])(x)
+    assert float(re.findall(r"at most ([\d.]+),", output)[0]) == pytest.approx(np.abs(narrow - model(x)).max(), 0.01)
+    assert [entry["layer"] for entry in json.loads((tmp_path / "report.json").read_text())["narrowed"]] == ["first", "first_b"]
+
+
+def test_stored_inputs_go_by_name_and_must_fit(tmp_path):
+    inputs = {"b": keras.Input((2,), name="b"), "a": keras.Input((3,), dtype="int32", name="a")}
+    call, path = as_call(keras.Model(inputs, inputs["b"] * 2)), str(tmp_path / "x.npz")
+    good = {"b": np.ones((1, 2)), "a": np.ones((1, 3), int)}
+    np.savez(path, **good)
+    assert_same(race.stored_inputs(call, path), {"a": tf.ones((1, 3), "int32"), "b": tf.ones((1, 2))})
+    for change, message in (({"c": 1}, "needs the arrays"), ({"b": np.ones(2)}, "shape"), ({"a": np.ones((1, 3))}, "int32")):
+        np.savez(path, **{**good, **change})
+        with pytest.raises(ValueError, match=message):
+            race.stored_inputs(call, path)
+    with pytest.raises(ValueError, match=r"no \.npz file"):
+        race.stored_inputs(call, str(tmp_path / "none.npz"))

@@ -38,7 +38,9 @@ class _Flags(flags.FlagValues):
 
     def pass_options(self) -> dict[str, Any]:
         if self.precision != "float32" and not self.fuse:
-            raise _UsageError(f"--precision={self.precision} narrows products only in kernels, which --nofuse rules out.")
+            raise _UsageError(
+                f"--precision={self.precision} narrows products only in kernels, which --nofuse rules out."
+            )
         return {name: getattr(self, name) for name in ("fuse", "inplace", "precision", "keep_float32")}
 
     def parse(self, argv: Sequence[str], operand: str = "") -> list[str]:

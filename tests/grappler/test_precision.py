@@ -14,6 +14,7 @@ import tf_ipu_ops as ipu
 from tests.grappler.harness import Optimized, assert_same, bits, needs_the_pass, real_numbers
 from tf_ipu_ops.__main__ import main
 from tf_ipu_ops.compiler import target
+from tf_ipu_ops.grappler import control
 from tf_ipu_ops.reporting import race
 from tf_ipu_ops.reporting.explain import as_call
 
@@ -122,7 +123,10 @@ def test_outlying_channels_spare_the_rest():
 
 def test_the_default_changes_no_code():
     model = small_model()
-    reports = [ipu.explain(model, **options) for options in ({}, {"precision": "float32"}, {"precision": "int8", "keep_float32": ["*"]})]
+    reports = [
+        ipu.explain(model, **options)
+        for options in ({}, {"precision": "float32"}, {"precision": "int8", "keep_float32": ["*"]})
+    ]
     assert len({report.kernels[0].source for report in reports}) == 1
     assert [report.narrowed for report in reports] == [{}] * 3
     assert ["Nothing runs in" in str(report) for report in reports] == [False, False, True]
@@ -130,8 +134,16 @@ def test_the_default_changes_no_code():
 
 def test_products_that_would_not_gain_stay_in_float32():
     small, thin = tf.Variable(tf.ones((8, 256))), tf.Variable(tf.ones((256, 10)))
-    report = ipu.explain(lambda x: tf.matmul(y := x @ small, y, transpose_a=True) @ thin, tf.ones((64, 8)), precision="int8")
+    report = ipu.explain(
+        lambda x: tf.matmul(y := x @ small, y, transpose_a=True) @ thin, tf.ones((64, 8)), precision="int8"
+    )
     assert report.kernels and report.narrowed == {}
+
+
+def test_scores_for_a_vocabulary_keep_sixteen_bits():
+    fn, _, x, _ = dense(1, 64, 20_000)
+    assert list(ipu.explain(fn, x, precision="int8").narrowed.values()) == ["bfloat16 weights"]
+    assert "int8" not in ipu.explain(fn, tf.ones((70, 64)), precision="int8").narrowed.values()
 
 
 @pytest.mark.parametrize(
@@ -144,7 +156,27 @@ def test_the_report_names_the_layers_that_are_not_excluded(kept, expected):
     assert re.search(rf"int8 +{len(expected)} +{', '.join(expected)}\n", str(report))
 
 
-def test_every_way_of_turning_the_pass_on_takes_it(tmp_path):
+@pytest.mark.parametrize(
+    ("scopes", "kept", "expected"),
+    [
+        (["dense", "dense_1", "dense_2"], "dense", ["dense_1", "dense_2"]),
+        (["dense_1", "dense_1_2", "dense_2_1"], "dense", ["dense_1_2", "dense_2_1"]),
+        (["dense_1", "dense_1_2", "dense_2_1"], "dense_2", ["dense_1", "dense_1_2"]),
+    ],
+)
+def test_a_layer_is_found_if_keras_numbers_its_scope(scopes, kept, expected):
+    layer, _, x, _ = dense(columns=256)
+
+    def fn(x):
+        for scope in scopes:
+            with tf.name_scope(scope):
+                x = layer(x)
+        return x
+
+    assert [node.split("/")[0] for node in ipu.explain(fn, x, precision="int8", keep_float32=kept).narrowed] == expected
+
+
+def test_every_way_of_turning_the_pass_on_takes_it(tmp_path, monkeypatch):
     x = real_numbers((64, 256))
     expected = ipu.optimize(small_model(), precision="int8")(x)
     assert 1e-3 < error(expected, small_model()(x)) < 0.03
@@ -154,6 +186,7 @@ def test_every_way_of_turning_the_pass_on_takes_it(tmp_path):
         model = small_model()
     np.testing.assert_array_equal(model.predict(x, batch_size=64, verbose=0), expected)
     model.export(str(tmp_path / "export"), verbose=False)
+    monkeypatch.setattr(control, "_PROCESS", "another process")
     export = tf.saved_model.load(str(tmp_path / "export"))
     assert_same(export.serve(x), small_model()(x), 1e-5)
 
@@ -217,7 +250,10 @@ def test_the_command_line_gives_the_speed_and_the_difference(tmp_path, capsys):
     assert re.search(r"^int8 +[\d.]+ ms.*int8 runs at [\d.]+x the pass's float32. On your inputs", output, re.M | re.S)
     narrow = ipu.optimize(model, precision="int8", keep_float32=["last"])(x)
     assert float(re.findall(r"at most ([\d.]+),", output)[0]) == pytest.approx(np.abs(narrow - model(x)).max(), 0.01)
-    assert [entry["layer"] for entry in json.loads((tmp_path / "report.json").read_text())["narrowed"]] == ["first", "first_b"]
+    assert [entry["layer"] for entry in json.loads((tmp_path / "report.json").read_text())["narrowed"]] == [
+        "first",
+        "first_b",
+    ]
 
 
 def test_stored_inputs_go_by_name_and_must_fit(tmp_path):
@@ -226,7 +262,11 @@ def test_stored_inputs_go_by_name_and_must_fit(tmp_path):
     good = {"b": np.ones((1, 2)), "a": np.ones((1, 3), int)}
     np.savez(path, **good)
     assert_same(race.stored_inputs(call, path), {"a": tf.ones((1, 3), "int32"), "b": tf.ones((1, 2))})
-    for change, message in (({"c": 1}, "needs the arrays"), ({"b": np.ones(2)}, "shape"), ({"a": np.ones((1, 3))}, "int32")):
+    for change, message in (
+        ({"c": 1}, "needs the arrays"),
+        ({"b": np.ones(2)}, "shape"),
+        ({"a": np.ones((1, 3))}, "int32"),
+    ):
         np.savez(path, **{**good, **change})
         with pytest.raises(ValueError, match=message):
             race.stored_inputs(call, path)

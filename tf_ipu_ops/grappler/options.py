@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import fnmatch
 import numbers
 from typing import Any, Iterable, Mapping, Sequence
 
@@ -28,9 +27,6 @@ class Options:
     precision: str = "float32"
     keep_float32: tuple[str, ...] = ()
     """The layers that `precision` leaves alone: shell patterns for any run of a node's scopes."""
-
-    def keeps_float32(self, name: str) -> bool:
-        return any(fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*") for pattern in self.keep_float32)
 
     def priority(self, variant: str, default: float, names: Sequence[str]) -> float:
         """The priority of a choice that covers the nodes `names`. A key may be any run of a name's scopes."""

@@ -53,7 +53,11 @@ def text(report: Record, rows: int | None) -> str:
     declined = [(what, len(nodes), names(map(place, nodes), 2), reason) for (what, reason), nodes in refusals.items()]
     fallbacks = [(place(fallback.node), fallback.runs, fallback.cause) for fallback in report.fallback_causes]
     narrowed = [
-        (form, len(nodes), names((str(layers.get(node, "")) or node for node in nodes), len(nodes) if rows is None else rows))
+        (
+            form,
+            len(nodes),
+            names((str(layers.get(node, "")) or node for node in nodes), len(nodes) if rows is None else rows),
+        )
         for form, nodes in _grouped((form, node) for node, form in report.narrowed.items()).items()
     ]
     sections = (
@@ -74,7 +78,7 @@ def headline(report: Record) -> str:
     calls, fallbacks, _ = report.runs()
     fell_back = f"{fallbacks:,} of {counted(calls or 0, 'call')} fell back" if fallbacks else ""
     ran = f" {fell_back or counted(calls, 'call') + ', no fallback'}." if calls else ""
-    narrowed = f" {counted(len(report.narrowed), 'product')} in {report.precision}." * (report.precision != "float32")
+    narrowed = f" {counted(len(report.narrowed), 'product')} narrowed." * (report.precision != "float32")
     return (
         f"{report.title}: {counted(fused, 'op')} in {counted(len(report.kernels), 'kernel')}, "
         f"{len(report.inplace)} in place, {len(report.declined)} declined. The pass took {report.seconds * 1e3:.0f} ms."

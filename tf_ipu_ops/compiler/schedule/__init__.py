@@ -78,8 +78,10 @@ def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Sc
     """The products of the nodes `uncut` keep no partial results."""
     given = {tensor.buffer for tensor in (*kernel.inputs, *kernel.variables)}
     stages = live_stages(kernel.stages, kernel.results)
-    if kernel.precisions:
-        stages = narrowing.narrow_products(stages, kernel.precisions, costs, preparation.steady_buffers(stages, kernel))
+    precisions = kernel.precisions
+    if precisions:
+        steady = preparation.steady_buffers(stages, kernel)
+        stages, precisions = narrowing.narrow_products(stages, precisions, costs, steady)
         announce(watch, "narrowing products", kernel, stages)
     stages, checks = winograd.use_fewer_products(stages, costs, preparation.steady_buffers(stages, kernel))
     kernel = dataclasses.replace(kernel, checks=kernel.checks + checks)
@@ -88,7 +90,7 @@ def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Sc
     whole = {stage.writes[0].buffer for stage in stages if isinstance(stage, Contraction) and stage.origin in uncut}
     stages = [part for stage in stages for part in sums.arrange(stage, costs, steady, whole)]
     stages = pairing.pair_terms(stages, costs, kernel.results)
-    stages = pairing.round_to_pairs(stages, kernel.precisions, costs, steady)
+    stages = pairing.round_to_pairs(stages, precisions, costs, steady)
     steady |= preparation.steady_buffers(stages, kernel)
     announce(watch, "arranging sums", kernel, stages)
     stages = epilogues.fuse_epilogues(stages, kernel.results | whole)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 from typing import Container, Mapping, Sequence
 
 from tf_ipu_ops.compiler.costs import Costs
@@ -26,6 +27,7 @@ _SHORTEST_BLOCK = 16
 _MOST_CHANNELS = 1 << 15
 """A tile reads zeros in place of a whole pixel that is outside the image."""
 _FEW_ROWS = 4
+_VOCABULARY, _WORDS_PER_TERM = 1 << 14, 8
 _WEIGHT_LEVELS = 127
 _TINY = 1e-30
 """The least magnitude that a scale stands for, so that its reciprocal is finite."""
@@ -33,15 +35,26 @@ _TINY = 1e-30
 
 def narrow_products(
     stages: Sequence[Stage], precisions: Mapping[str, str], costs: Costs, steady: Container[Buffer]
-) -> list[Stage]:
-    """No choice here depends on a guess at open sizes, so all schedules of a kernel round alike."""
-    builder = Builder()
+) -> tuple[list[Stage], dict[str, str]]:
+    """The new stages, and the precisions that hold from here on.
+
+    No choice depends on a guess at open sizes, so all schedules of a kernel round alike.
+    """
+    builder, precisions = Builder(), dict(precisions)
     for stage in stages:
         builder.origin = stage.origin
         product = _with_weight(stage, costs, steady) if stage.origin in precisions else None
+        if product is not None and _scores_a_vocabulary(product):
+            precisions[stage.origin] = "bfloat16"
         if product is None or not _narrow(builder, product, precisions[stage.origin], costs):
             builder.kernel.stages.append(stage)
-    return builder.kernel.stages
+    return builder.kernel.stages, precisions
+
+
+def _scores_a_vocabulary(stage: Contraction) -> bool:
+    """What counts in such scores is small differences between large sums, which 8 bits blur."""
+    terms = sizes.estimate(sizes.product(stage.loops[loop] for loop in stage.summed))
+    return sizes.estimate(stage.loops[stage.kept[-1]]) >= max(_VOCABULARY, _WORDS_PER_TERM * terms)
 
 
 def _with_weight(stage: Stage, costs: Costs, steady: Container[Buffer]) -> Contraction | None:
@@ -210,7 +223,7 @@ def _scale(bits: Expr, levels: int) -> Expr:
 
 
 def _word(*terms: Expr) -> Expr:
-    return bitcast(functools.reduce(Expr.__or__, ((x & 255) << 8 * i for i, x in enumerate(terms))), "float32")
+    return bitcast(functools.reduce(operator.or_, ((x & 255) << 8 * i for i, x in enumerate(terms))), "float32")
 
 
 def _store(b: Builder, out: View, value: Expr, *operands: View) -> None:

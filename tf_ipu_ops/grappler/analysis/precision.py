@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
+from typing import Sequence
 
 from tf_ipu_ops.grappler.graph import Graph
 from tf_ipu_ops.grappler.options import Options
@@ -16,7 +18,21 @@ def allowed(graph: Graph, options: Options, function: str) -> dict[str, str]:
     """By node name. The schedule narrows those of them that gain."""
     if options.precision == "float32" or (options.precision == "int8" and _trains(graph, function)):
         return {}
-    return {node.name: options.precision for node in graph if not options.keeps_float32(node.name)}
+    names = [node.name for node in graph]
+    kept = {name for layer in options.keep_float32 for name in _nodes_of(layer, names)}
+    return {name: options.precision for name in names if name not in kept}
+
+
+def _nodes_of(layer: str, names: Sequence[str]) -> list[str]:
+    """Before 3.16, Keras numbers each scope again: the layers dense and dense_1 become dense_1 and dense_1_2."""
+
+    def under(scope: str) -> list[str]:
+        return [name for name in names if fnmatch.fnmatchcase(f"/{name}/", f"*/{scope}/*")]
+
+    exact = under(layer)
+    if exact and not re.search(r"_\d+$", layer):
+        return exact
+    return exact + under(f"{layer}_[0-9]") + under(f"{layer}_[0-9][0-9]")
 
 
 def _trains(graph: Graph, function: str) -> bool:

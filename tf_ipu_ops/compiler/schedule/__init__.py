@@ -80,8 +80,8 @@ def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Sc
     stages = live_stages(kernel.stages, kernel.results)
     precisions = kernel.precisions
     if precisions:
-        steady = preparation.steady_buffers(stages, kernel)
-        stages, precisions = narrowing.narrow_products(stages, precisions, costs, steady)
+        weights = preparation.steady_buffers(stages, dataclasses.replace(kernel, steady=kernel.steady - kernel.passing))
+        stages, precisions = narrowing.narrow_products(stages, precisions, costs, weights)
         announce(watch, "narrowing products", kernel, stages)
     stages, checks = winograd.use_fewer_products(stages, costs, preparation.steady_buffers(stages, kernel))
     kernel = dataclasses.replace(kernel, checks=kernel.checks + checks)

@@ -107,6 +107,20 @@ def test_arithmetic_on_a_count_is_right_at_its_extremes(name):
         assert rows != 5 or (optimized.report.kernels and not optimized.fallbacks)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_loop_s_variable_that_grows_from_a_shape_which_tensorflow_has_lost(axis):
+    def fn(x):
+        def body(i, h):
+            return i + 1, tf.concat([h, h * 2 + 1], axis)
+
+        shapes = tf.TensorShape([]), tf.TensorShape([None, None])
+        return tf.while_loop(lambda i, _: i < length(x), body, (0, x + TABLE[-length(x) :]), shapes)[1]
+
+    optimized = Optimized(fn, [tf.TensorSpec((None, 8))])
+    assert_same(optimized(whole_numbers((3, 8))), fn(whole_numbers((3, 8))))
+    assert "ConcatV2" in optimized.fused_ops and optimized.fallbacks == 0
+
+
 def convolution(taps, stride, padding, channels=17, op=tf.nn.conv2d, outputs=20):
     fn = with_gradients(lambda x, kernel: op(x, kernel, [1, stride, stride, 1], padding))
     return fn, channels, [(taps, taps, channels, outputs)]

@@ -42,12 +42,29 @@ class Analysis:
 
 def analyze(graph: Graph, has_matrix_unit: bool = False) -> Analysis:
     """Also refines the `types` of every node."""
+    given = {node: list(node.types) for node in graph}
     inference = _Inference(Analysis(graph.consumers(), find_branches(graph)), has_matrix_unit)
     for node in graph:
         inference.visit(node)
     for node in graph:
         node.types = list(map(inference.resolved, node.types))
-    return inference.analysis
+    guessed = (node for node in graph if node.op == "Merge" and given[node][0].shape is None)
+    opened = {merge: own for merge in guessed if (own := _with_growing_sizes_open(merge)) != merge.types[0].shape}
+    if not opened:
+        return inference.analysis
+    for node, types in given.items():
+        node.types = [TensorType(types[0].dtype, opened[node]), *types[1:]] if node in opened else types
+    return analyze(graph, has_matrix_unit)
+
+
+def _with_growing_sizes_open(merge: Node) -> tuple[Dim, ...] | None:
+    """A loop's variable of unknown rank is taken to keep its first shape, but for sizes that its body changes."""
+    first = merge.types[0].shape
+    second = next((x.node.inputs[0].type.shape for x in merge.inputs if x.node.op == "NextIteration"), None)
+    if first is None or second is None or len(first) != len(second):
+        return first
+    differs = [a != b and (sizes.at_least(a, b) or sizes.at_least(b, a)) for a, b in zip(first, second)]
+    return tuple(sizes.symbol(f"{merge.name}_{i}") if differs[i] else size for i, size in enumerate(first))
 
 
 class _Inference:

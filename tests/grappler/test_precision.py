@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 
@@ -138,6 +139,24 @@ def test_products_that_would_not_gain_stay_in_float32():
         lambda x: tf.matmul(y := x @ small, y, transpose_a=True) @ thin, tf.ones((64, 8)), precision="int8"
     )
     assert report.kernels and report.narrowed == {}
+
+
+def test_products_that_share_a_weight_share_its_narrow_copy():
+    layer, _, x, _ = dense(columns=256)
+
+    def kept(count):
+        return ipu.explain(
+            lambda x: functools.reduce(lambda y, _: layer(y), range(count), x), x, precision="int8"
+        ).packed_bytes
+
+    assert 0 < kept(1) == kept(8) < 0.3 * 4 * 256 * 256
+
+
+def test_without_vnni_winograds_form_stays(monkeypatch):
+    monkeypatch.setenv("TF_IPU_OPS_CPU", "haswell")
+    layers = [keras.layers.Conv2D(128, 3, strides, "same", name=f"by{strides}") for strides in (1, 2)]
+    report = ipu.explain(keras.Sequential([keras.Input((28, 28, 128)), *layers]), precision="int8")
+    assert layers_in(report) == ["by2"]
 
 
 def test_scores_for_a_vocabulary_keep_sixteen_bits():

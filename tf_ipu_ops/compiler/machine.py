@@ -26,13 +26,14 @@ class ByteProduct(NamedTuple):
     """The unsigned factor's steps on each side of its zero. With 63, no sum of a pair saturates 16 bits."""
     fewest: int
     """The terms of a sum, and the uses of each quantized element, below which float32 is as fast."""
+    beats_winograd: bool
 
 
 BYTE_PRODUCTS = (
-    ByteProduct("avx512vnni", 64, ("avx512.vpdpbusd.512",), 127, 32),
-    ByteProduct("avxvnni", 32, ("avx512.vpdpbusd.256",), 127, 32),
-    ByteProduct("avx512bw", 64, ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"), 63, 128),
-    ByteProduct("avx2", 32, ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 63, 128),
+    ByteProduct("avx512vnni", 64, ("avx512.vpdpbusd.512",), 127, 48, True),
+    ByteProduct("avxvnni", 32, ("avx512.vpdpbusd.256",), 127, 48, True),
+    ByteProduct("avx512bw", 64, ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"), 63, 128, False),
+    ByteProduct("avx2", 32, ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 63, 128, False),
 )
 
 

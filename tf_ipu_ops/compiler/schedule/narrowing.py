@@ -15,7 +15,7 @@ from typing import Container, Mapping, Sequence
 
 from tf_ipu_ops.compiler.costs import Costs
 from tf_ipu_ops.compiler.machine import ByteProduct
-from tf_ipu_ops.compiler.schedule import pairing, sums
+from tf_ipu_ops.compiler.schedule import pairing, sums, winograd
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.builder import Builder
 from tf_ipu_ops.ir.formula import Expr, apply, bitcast, cast, const, placeholder, select
@@ -60,6 +60,9 @@ def _scores_a_vocabulary(stage: Contraction) -> bool:
 def _with_weight(stage: Stage, costs: Costs, steady: Container[Buffer]) -> Contraction | None:
     """The arranged form of a float32 product whose columns come from a weight of known size."""
     if not isinstance(stage, Contraction) or stage.writes[0].buffer.dtype != "float32":
+        return None
+    instruction = costs.machine.byte_product
+    if not (instruction and instruction.beats_winograd) and winograd.gains(stage, Costs(costs.machine)):
         return None
     product, *rest = sums.arrange(stage, costs, steady, {stage.writes[0].buffer})
     if rest or not isinstance(product, Contraction):
@@ -136,8 +139,8 @@ def _narrow_both(b: Builder, stage: Contraction, instruction: ByteProduct) -> No
         x = _in_loops(packed, own, stage)
     weight, loops = _weight(stage)
     weight, scale = _quantized_weight(b, weight, len(stage.summed))
-    weight = _weight_blocks(b, weight, blocks, words, instruction.levels + 1)
-    _multiply(b, stage, x, weight, loops, scale, Packed("int8", block=1 + words))
+    kept = b.once(("weight", weight), lambda: _weight_blocks(b, weight, blocks, words, instruction.levels + 1))
+    _multiply(b, stage, x, kept, loops, scale, Packed("int8", block=1 + words))
 
 
 def _blocks(channels: int) -> tuple[int, int]:

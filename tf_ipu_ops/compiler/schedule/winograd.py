@@ -91,6 +91,12 @@ def use_fewer_products(
     return builder.kernel.stages, builder.kernel.checks
 
 
+def gains(stage: Contraction, costs: Costs) -> bool:
+    """Whether some form of a product with a kept weight beats the plain one."""
+    plain, *others = _choices(stage, costs, is_steady=True)
+    return any(choice.cycles < plain.cycles for choice in others)
+
+
 class _Convolution(NamedTuple):
     sliding: list[tuple[int, int]]
     """The loops of the pixels and of the taps, for each axis."""

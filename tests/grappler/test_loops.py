@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python.xla import dynamic_update_slice
 
 from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers, whole_numbers
 from tf_ipu_ops import grappler
@@ -53,6 +54,10 @@ def branching(n, x):
     return repeat(n, step, x)
 
 
+def alternating(n, x):
+    return repeat(n, lambda i, h: tf.cond(i % 2 == 0, lambda: h * x, lambda: tf.tanh(h)), x)
+
+
 def cases(n, x):
     return repeat(n, lambda i, h: tf.switch_case(i - 1, [lambda: h + 1, lambda: h * 2, lambda: x - h]), x)
 
@@ -70,12 +75,31 @@ def updating(n, x):
     return x, repeat(n, lambda i, h: tf.tensor_scatter_nd_update(h, [[i % 3]], [h[(i + 1) % 3] * 2 + h[i % 3]]), x * 1)
 
 
+def scattering(n, x):
+    return repeat(n, lambda i, h: tf.tensor_scatter_nd_update(h, [[i % 3, 4], [2, i % 4]], h[1, :2] + 1) + h, x)
+
+
+def caching(n, x):
+    """Some of the positions are out of range, and count as the nearest that is not."""
+    return x, repeat(n, lambda i, h: dynamic_update_slice(h, h[:2, :3] + 1, [i % 3, i - 1]), x)
+
+
 def history(n, x):
     def step(i, state):
         h, kept = state
         return h * 2 - x, kept.write(i, h)
 
     return repeat(n, step, (x, tf.TensorArray(x.dtype, 0, dynamic_size=True, element_shape=x.shape)))[1].stack()
+
+
+def looking_up(n, x):
+    """Each iteration starts from the same constant list, whatever the one before wrote to it."""
+
+    def step(i, h):
+        table = tf.TensorArray(x.dtype, 3, clear_after_read=False).unstack([1.0, 2.0, 3.0]).write(i % 3, h[0, 0])
+        return h + table.read((i + 2) % 3)
+
+    return repeat(n, step, x)
 
 
 def in_a_branch(n, x):
@@ -93,7 +117,10 @@ def changing_weights(n, x):
 @pytest.mark.parametrize("width", [5, 900])
 @pytest.mark.parametrize(
     "fn",
-    [swapping, shared_state, nested, branching, cases, until_large, growing, updating, history, in_a_branch],
+    [
+        *(swapping, shared_state, nested, branching, cases, until_large, growing),
+        *(updating, scattering, caching, history, looking_up, in_a_branch),
+    ],
 )
 def test_results(fn, width):
     optimized, expected = Optimized(fn, [COUNT, tf.TensorSpec([3, width])]), stock(fn)
@@ -111,7 +138,7 @@ def test_packed_weights_follow_an_outer_loop():
     assert any(kernel.packed_bytes for kernel in optimized.report.kernels)
 
 
-@pytest.mark.parametrize("inner", [nested, branching, history])
+@pytest.mark.parametrize("inner", [nested, alternating, history])
 def test_gradients(inner):
     def fn(n, x):
         with tf.GradientTape() as tape:
@@ -189,6 +216,7 @@ def test_seeded_streams():
     [
         (lambda i: tf.gather(tf.range(4.0), i, name="culprit") * 2 + 1, r"indices = 4 is not in \[0, 4\)"),
         (lambda i: tf.TensorArray("float32", 4).unstack(tf.range(4.0)).read(i, name="culprit"), "element 4 in a list"),
+        (lambda i: tf.tensor_scatter_nd_update(tf.ones(4), [[i]], [2.0], name="culprit")[0], "does not index into"),
         (lambda i: tf.Assert(i < 4, ["too far", i], name="culprit"), r"too far\] \[4"),
     ],
 )

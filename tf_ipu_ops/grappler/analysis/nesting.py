@@ -9,7 +9,7 @@ from tf_ipu_ops.grappler.lowering.context import require
 from tf_ipu_ops.ir import convex
 
 SWITCHES = ("Switch", "_SwitchN")
-_UPDATES = ("TensorListSetItem", "TensorListPushBack", "TensorListPopBack", "TensorScatter")
+_UPDATES = ("TensorListSetItem", "TensorListPushBack", "TensorListPopBack", "TensorScatter", "XlaDynamicUpdateSlice")
 _TANGLED = "its Switch and Merge nodes do not nest; build it with tf.while_loop and tf.cond"
 
 _Scope = Tuple[Tuple[Hashable, int], ...]

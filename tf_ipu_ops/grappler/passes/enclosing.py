@@ -52,8 +52,17 @@ def _enclose(graph: Graph, enclosure: loops.Enclosure, replacements: dict[Node, 
     anchors = [] if enclosure.is_outermost else [_identity(first, graph.unique_name(first.name), first.inputs[0])]
     fixed = _constant_nodes(enclosure.nodes)
     read = {x: None for node in enclosure.nodes if node not in fixed for x in node.inputs if x.node in fixed}
-    constants = {x: dataclasses.replace(_as_constant(graph, x), controls=dict.fromkeys(anchors)) for x in read}
-    arguments = list(dict.fromkeys((*(entry.inputs[0] for entry in frame), *constants)))
+    constants: dict[Output, Node] = {}
+
+    def hoisted(x: Output) -> Output:
+        if x not in constants:
+            is_folded = x.node.op not in ("Const", "TensorListFromTensor")
+            node = constant_node(graph.unique_name(x.node.name), x.node.device, x.type) if is_folded else x.node
+            inputs = list(map(hoisted, node.inputs))
+            constants[x] = dataclasses.replace(node, inputs=inputs, controls=dict.fromkeys(anchors))
+        return constants[x].output()
+
+    arguments = list(dict.fromkeys((*(entry.inputs[0] for entry in frame), *read)))
     types = {
         "Tin": attribute_value([tf.as_dtype(x.type.dtype) for x in arguments]),
         "Tout": attribute_value([node.dtype for node in exits]),
@@ -71,7 +80,7 @@ def _enclose(graph: Graph, enclosure: loops.Enclosure, replacements: dict[Node, 
         "IpuLoop",
         first.device,
         attributes,
-        [constants[x].output() if x in constants else x for x in arguments],
+        [hoisted(x) if x in read else x for x in arguments],
         [node.types[0] for node in exits],
         {before: None for entry in frame for before in entry.controls if before not in inside},
         stateful=True,
@@ -82,17 +91,20 @@ def _enclose(graph: Graph, enclosure: loops.Enclosure, replacements: dict[Node, 
 
 
 def _constant_nodes(nodes: Sequence[Node]) -> set[Node]:
-    """Grappler would have folded them."""
+    """Those that depend on constants alone and cannot fail, so that they may run once, before the loop."""
     found: set[Node] = set()
     for node in nodes:
         is_known = node.op in RULES and node.inputs and node.types and all(x.known is not None for x in node.types)
-        if node.op == "Const" or (is_known and all(x.node in found for x in node.inputs)):
+        if node.op == "Const" or ((is_known or _is_valid_list(node)) and all(x.node in found for x in node.inputs)):
             found.add(node)
     return found
 
 
-def _as_constant(graph: Graph, x: Output) -> Node:
-    return x.node if x.node.op == "Const" else constant_node(graph.unique_name(x.node.name), x.node.device, x.type)
+def _is_valid_list(node: Node) -> bool:
+    if node.op != "TensorListFromTensor":
+        return False
+    shape, declared = node.inputs[0].type.shape, node.inputs[1].type.known
+    return bool(shape) and declared is not None and declared.tolist() in (-1, list(shape or ())[1:])
 
 
 def _is_exit_of(node: Node, loop: Loop) -> bool:

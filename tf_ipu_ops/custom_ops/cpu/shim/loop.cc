@@ -7,6 +7,7 @@
 #include "tensorflow/core/common_runtime/executor.h"
 #include "tensorflow/core/framework/graph.pb.h"
 #include "tensorflow/core/public/version.h"
+#include "updates.h"
 
 namespace ipu {
 namespace {
@@ -19,7 +20,8 @@ constexpr int64_t kMostElementsBesideTeam = 1 << 15;
 struct LoopNode {
   std::unique_ptr<OpKernel> kernel;  // Null for the first node.
   const Plan* plan;                  // Null for a stock op.
-  ListShortcut shortcut;
+  ListShortcut list;
+  UpdateShortcut update;
   std::string name;
 };
 
@@ -104,7 +106,7 @@ class LoopRun {
       bool accepted;
       TF_RETURN_IF_ERROR(relaunch->Run(instruction, registers_.data(), team(), alone_, &accepted));
       if (accepted) return absl::OkStatus();
-    } else if (node.shortcut.Run(instruction, registers_.data())) {
+    } else if (node.list.Run(instruction, registers_.data()) || node.update.Run(instruction, registers_.data())) {
       return absl::OkStatus();
     }
     return CallKernel(instruction, *node.kernel);
@@ -192,7 +194,7 @@ class LoopOp : public OpKernel {
           CreateNonCachedKernel(device, construction->function_library(), properties, TF_GRAPH_DEF_VERSION, &kernel));
     }
     const Plan* plan = is_planned ? &static_cast<PlannedOp*>(kernel)->plan() : nullptr;
-    nodes_.push_back({std::unique_ptr<OpKernel>(kernel), plan, ListShortcut(node), node.name()});
+    nodes_.push_back({std::unique_ptr<OpKernel>(kernel), plan, ListShortcut(node), UpdateShortcut(node.op()), node.name()});
     return absl::OkStatus();
   }
 

@@ -10,7 +10,7 @@ using StepFunction = void (*)(char* const* operands, const int64_t* parameters, 
 
 constexpr int64_t kLine = 64;
 constexpr int64_t kKeptScratchBytes = 16 << 20;
-constexpr int64_t kMostListedBlocks = 64;
+constexpr int64_t kMostListedBlocks = 256;
 constexpr int kCoordinates = 2 + kGridRank;  // The slab, the panel, and the grid's axes.
 
 int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }

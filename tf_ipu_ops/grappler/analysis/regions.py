@@ -33,13 +33,15 @@ def find_regions(
 ) -> list[list[Node]]:
     """Nodes that are `enclosed` in a loop's op run in turn anyway, so they need no link to share a region."""
     together = {node for node in enclosed if not branches[node].is_in_arm}
+    idle = {node for node in enclosed if node.op in ("NoOp", "Identity", "NextIteration")}
     waits = Waits(graph).groups(analysis.stages)
     kinds: dict[Node, Hashable] = {node: (node.device, branches[node], waits[node]) for node in analysis.stages}
     parents = graph.parents()
     for node in kinds:
         parents[node] = [parent for parent in parents[node] if parent not in analysis.constants]
     while True:
-        regions = _connected(graph.nodes, parents, kinds, _levels(graph.nodes, parents, kinds, analysis), together)
+        levels = _levels(graph.nodes, parents, kinds, analysis, idle)
+        regions = _connected(graph.nodes, parents, kinds, levels, together)
         # A kernel would have to copy a variable in order to hand it on, where TensorFlow only lends it.
         # Nor could it overwrite a tensor that it only checks and hands on.
         lent = [
@@ -60,9 +62,16 @@ def _gap(before: Hashable, after: Hashable) -> int:
 
 
 def _levels(
-    nodes: Sequence[Node], parents: Mapping[Node, Sequence[Node]], kinds: Mapping[Node, Hashable], analysis: Analysis
+    nodes: Sequence[Node],
+    parents: Mapping[Node, Sequence[Node]],
+    kinds: Mapping[Node, Hashable],
+    analysis: Analysis,
+    idle: Collection[Node],
 ) -> dict[Node, int]:
-    """As early as can be, and then as late as can be for nodes whose results are no smaller than what they need."""
+    """As early as can be, and then as late as can be for nodes whose results are no smaller than what they need.
+
+    The `idle` ones wait too, or a loop's ordering edges would keep its reads of variables apart from their users.
+    """
     levels: dict[Node, int] = {}
     for node in nodes:
         kind = kinds.get(node)
@@ -70,7 +79,7 @@ def _levels(
     latest: dict[Node, int] = {}
     for node in reversed(nodes):
         kind = kinds.get(node)
-        if kind is not None and node in latest and node.types and _should_wait(node, analysis):
+        if node in latest and (node in idle or (kind is not None and node.types and _should_wait(node, analysis))):
             levels[node] = latest[node]
         for parent in parents[node]:
             limit = levels[node] - _gap(kinds.get(parent), kind)

@@ -20,6 +20,7 @@ class Weights:
         changes = [(_source(x), node) for node in users for x in node.inputs if x.type.dtype == "resource"]
         self._changed = {handle for handle, _ in changes}
         self._changed_in_loops = {handle for handle, node in changes if branches[node].loops}
+        self._gathered = {_source(node.inputs[0]) for node in graph if node.op.startswith("ResourceGather")}
         self._pushed = {
             list_origin(node.inputs[0]): node.inputs[1] for node in graph if node.op == "TensorListPushBack"
         }
@@ -30,6 +31,11 @@ class Weights:
         if x.node.op == "ReadVariableOp":
             return x.node.inputs[0] in self
         return x.node.op == "Const" or (x.type.dtype == "resource" and x not in self._changed)
+
+    def is_gathered(self, x: Output) -> bool:
+        """Once TensorFlow has gathered from a variable, there is no telling whether it has changed."""
+        x = _source(x)
+        return (_source(x.node.inputs[0]) if x.node.op == "ReadVariableOp" else x) in self._gathered
 
     def is_so_only_in_loop(self, x: Output) -> bool:
         """Whether `x` is no weight, but is the same in all iterations of the innermost loop around it."""

@@ -141,6 +141,8 @@ def _kernel_node(
     kernel = b.finish([views[x] for x in results], b.assigned)
     given = zip(arguments, (*kernel.inputs, *kernel.variables))
     fixed = {buffer: x for x, (buffer, _) in given if not sizes.symbols([buffer.size])}
+    if is_enclosed:  # It would be packed again in every iteration.
+        fixed = {buffer: x for buffer, x in fixed.items() if not weights.is_gathered(x)}
     kernel.passing = {buffer for buffer, x in fixed.items() if is_enclosed and weights.is_so_only_in_loop(x)}
     kernel.steady = {buffer for buffer, x in fixed.items() if x in weights} | kernel.passing
     kernel.precisions = {member.name: precisions[member.name] for member in members if member.name in precisions}

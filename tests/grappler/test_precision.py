@@ -76,6 +76,39 @@ def test_results_are_close_and_follow_the_variable(layer, precision):
         assert_same(weight.value(), values)
 
 
+LAYERS = {
+    "valid": (lambda: keras.layers.Conv2D(72, 3, 2), (2, 9, 9, 70)),
+    "dilated": (lambda: keras.layers.Conv2D(64, 3, padding="same", dilation_rate=2), (2, 9, 9, 64)),
+    "strided point": (lambda: keras.layers.Conv2D(128, 1, 2), (2, 7, 7, 128)),
+    "patches": (lambda: keras.layers.Conv2D(128, 8, 8), (2, 32, 32, 3)),
+    "sequence": (lambda: keras.layers.Conv1D(64, 4, padding="causal"), (3, 20, 48)),
+    "volume": (lambda: keras.layers.Conv3D(32, 2, padding="same"), (1, 4, 5, 6, 32)),
+    "transposed": (lambda: keras.layers.Conv2DTranspose(128, 3, 2, "same"), (2, 5, 6, 128)),
+    "heads": (lambda: keras.layers.EinsumDense("abc,cde->adbe", (4, None, 128)), (2, 9, 128)),
+    "recurrent": (lambda: keras.layers.GRU(128), (8, 5, 128)),
+}
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_kind_of_layer_runs_in_int8(name, is_open):
+    keras.utils.set_random_seed(0)
+    make, shape = LAYERS[name]
+    layer, x = make(), real_numbers(shape)
+    expected = layer(x)
+    declared = (*[None] * (len(shape) - 1), shape[-1]) if is_open else shape
+    optimized = Optimized(layer, [tf.TensorSpec(declared)], precision="int8")
+    assert 1e-4 < error(optimized(x), expected) < 0.02
+    assert set(optimized.report.narrowed.values()) == {"int8"} and optimized.fallbacks == 0
+
+
+@pytest.mark.parametrize(("precision", "terms"), [("int8", 4), ("bfloat16", 2)])
+def test_a_sum_of_very_few_terms_is_right(precision, terms):
+    weight, x = tf.Variable(real_numbers((terms, 200_000))), real_numbers((1, terms))
+    optimized = Optimized(lambda x: x @ weight, precision=precision)
+    assert error(optimized(x), x @ weight) < 0.005
+
+
 @pytest.mark.parametrize("layer", [dense, convolution])
 def test_a_row_does_not_depend_on_the_others(layer):
     call, _, _, x = narrowed(layer, "int8")

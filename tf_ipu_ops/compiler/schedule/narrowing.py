@@ -83,15 +83,26 @@ def _narrow(b: Builder, stage: Contraction, precision: str, costs: Costs) -> boo
     if isinstance(rows, int) and rows <= _FEW_ROWS:
         is_far = sizes.estimate(weight.buffer.bytes) > costs.resident_bytes
         packed = Packed(precision, is_weight_only=True)
-        if not is_far or x.strides[-1] != 1 or sizes.divide(stage.loops[-1], packed.terms) is None:
+        words, rest = divmod(sizes.estimate(stage.loops[-1]), packed.terms)
+        if not is_far or x.strides[-1] != 1 or rest or words == 1:  # A sum of one word would cease to be a product.
             return False
         _narrow_weight(b, stage, packed)
         return True
-    instruction = costs.machine.byte_product
+    instruction, stage = costs.machine.byte_product, _by_pixels(stage)
     if precision != "int8" or instruction is None or not _gains_from_blocks(stage, instruction):
         return False
     _narrow_both(b, stage, instruction)
     return True
+
+
+def _by_pixels(stage: Contraction) -> Contraction:
+    """With the loop over a pixel's channels apart again, if it was joined with one over taps."""
+    x, (*outer, terms) = stage.reads[0], stage.loops
+    multiples = (factor for n in (terms, x.offset, x.buffer.size, *x.strides[:-1]) for _, factor in sizes.terms(n))
+    channels = functools.reduce(math.gcd, multiples)
+    if channels == terms or not _has_windows(stage):
+        return stage
+    return stage.with_loops((*outer, terms // channels, channels), lambda s: (*s[:-1], s[-1] * channels, s[-1]))
 
 
 def _gains_from_blocks(stage: Contraction, instruction: ByteProduct) -> bool:
@@ -99,8 +110,7 @@ def _gains_from_blocks(stage: Contraction, instruction: ByteProduct) -> bool:
     terms = sizes.estimate(sizes.product(stage.loops[loop] for loop in stage.summed))
     uses = sizes.estimate(stage.loops[stage.kept[-1]])
     if _has_windows(stage):
-        others = (x.offset, x.buffer.size, *x.strides[:-1])
-        if x.strides[-1] != 1 or channels > _MOST_CHANNELS or any(sizes.divide(n, channels) is None for n in others):
+        if x.strides[-1] != 1 or channels > _MOST_CHANNELS:
             return False
         uses *= terms // channels
     return channels >= _SHORTEST_BLOCK and min(terms, uses) >= instruction.fewest

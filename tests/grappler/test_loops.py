@@ -138,6 +138,26 @@ def test_packed_weights_follow_an_outer_loop():
     assert any(kernel.packed_bytes for kernel in optimized.report.kernels)
 
 
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_packed_weights_follow_a_variable(is_sparse):
+    """One loop changes it in every iteration, and the other only reads it."""
+
+    def history(wrap):
+        w = tf.Variable(whole_numbers((40, 40)))
+
+        def change():
+            row = tf.IndexedSlices(tf.ones((1, 40)), tf.constant([2]))
+            return w.scatter_add(row) if is_sparse else w.assign(tf.transpose(w) + 1)
+
+        reading = wrap(lambda n, x: repeat(n, lambda i, h: tf.matmul(h, w, transpose_b=True) % 7, x))
+        changing = wrap(lambda n, x: repeat(n, lambda i, h: tf.matmul(h, change(), transpose_b=True) % 7, x))
+        return reading, [f(tf.constant(3), whole_numbers((3, 40))) for f in (reading, changing) * 3]
+
+    optimized, actual = history(Optimized)
+    assert_same(actual, history(stock)[1])
+    assert any(kernel.packed_bytes for kernel in optimized.report.kernels)
+
+
 @pytest.mark.parametrize("inner", [nested, alternating, history])
 def test_gradients(inner):
     def fn(n, x):

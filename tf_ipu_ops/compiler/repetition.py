@@ -16,15 +16,16 @@ from tf_ipu_ops.ir.kernel import Contraction, Kernel, Stage
 from tf_ipu_ops.ir.sizes import Dim
 
 _MEETING_CYCLES = 60_000
-_MOST_CYCLES_ALONE = 400_000
-"""Up to here, the meetings and the partial sums of a whole kernel cost more than a second thread saves."""
+_SHARING_CYCLES = 500_000
+"""What the meetings and the partial sums of a whole kernel cost. Other threads must take over more than that."""
 _CACHED_BYTES = 1 << 20
 """A larger operand is fetched again in each iteration."""
 
 
 def schedule_alone(kernel: Kernel, machine: Machine, watch: Watch) -> list[Schedule]:
     """A schedule for one thread, if it may suit. With open sizes, only products repay a schedule more."""
-    room = _MOST_CYCLES_ALONE - Costs(machine).cycles(kernel.stages) - _fetching(kernel.stages)
+    most = _SHARING_CYCLES * machine.threads // max(1, machine.threads - 1)
+    room = most - Costs(machine).cycles(kernel.stages) - _fetching(kernel.stages)
     has_products = any(isinstance(stage, Contraction) for stage in kernel.stages)
     if machine.threads == 1 or sizes.estimate(room, 1) < 0 or not (isinstance(room, int) or has_products):
         return []

@@ -70,7 +70,7 @@ bool Launch::Bind() {
 bool Launch::HasForms() const { return All(plan_, arguments_.data(), HasForm); }
 
 bool Launch::HasSizes() const {
-  const auto matches = [&](const Signature& wanted, const tf::Tensor& x) { return Matches(wanted, x, symbols_.data()); };
+  const auto matches = [&](const Signature& own, const tf::Tensor& x) { return Matches(own, x, symbols_.data()); };
   return All(plan_, arguments_.data(), matches);
 }
 

@@ -24,16 +24,16 @@ class ListShortcut {
     const auto input = [&](int i) -> Tensor& { return registers[instruction.inputs[i]]; };
     const auto output = [&](int i) -> Tensor& { return registers[instruction.outputs[i]]; };
     Tensor& handle = input(0);
-    auto* list = handle.dims() ? nullptr : static_cast<tensorflow::Variant*>(handle.data())->get<tensorflow::TensorList>();
+    if (handle.dims()) return false;
+    auto* list = static_cast<tensorflow::Variant*>(handle.data())->get<tensorflow::TensorList>();
     if (!list || list->element_dtype != dtype_) return false;
     if (kind_ != kGet && !(instruction.takes[0] && handle.RefCountIsOne() && list->RefCountIsOne())) return false;
     std::vector<Tensor>& items = list->tensors();
     const int64_t count = items.size();
     int64_t index = kind_ == kPush ? count : count - 1;
     if (kind_ == kGet || kind_ == kSet) index = input(1).dims() ? -1 : *static_cast<const int32_t*>(input(1).data());
-    if (kind_ == kPush ? list->max_num_elements != -1 && count >= list->max_num_elements : index < 0 || index >= count) {
-      return false;
-    }
+    const bool is_full = list->max_num_elements != -1 && count >= list->max_num_elements;
+    if (kind_ == kPush ? is_full : index < 0 || index >= count) return false;
     if (kind_ == kGet || kind_ == kPop) {
       if (items[index].dtype() != dtype_) return false;  // It was never set.
       output(kind_ == kPop) = items[index];

@@ -173,7 +173,9 @@ class LoopOp : public OpKernel {
  private:
   // The routine's first node notes the types of its op.
   bool Fits(const NodeDef& note) const {
-    const auto is_same = [&](const char* name) { return AreAttrValuesEqual(note.attr().at(name), def().attr().at(name)); };
+    const auto is_same = [&](const char* name) {
+      return AreAttrValuesEqual(note.attr().at(name), def().attr().at(name));
+    };
     return is_same("Tin") && is_same("Tout");
   }
 
@@ -194,7 +196,8 @@ class LoopOp : public OpKernel {
           CreateNonCachedKernel(device, construction->function_library(), properties, TF_GRAPH_DEF_VERSION, &kernel));
     }
     const Plan* plan = is_planned ? &static_cast<PlannedOp*>(kernel)->plan() : nullptr;
-    nodes_.push_back({std::unique_ptr<OpKernel>(kernel), plan, ListShortcut(node), UpdateShortcut(node.op()), node.name()});
+    nodes_.push_back({std::unique_ptr<OpKernel>(kernel), plan, ListShortcut(node), UpdateShortcut(node.op()),
+                      node.name()});
     return absl::OkStatus();
   }
 

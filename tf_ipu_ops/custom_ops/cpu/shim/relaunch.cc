@@ -47,7 +47,8 @@ absl::Status Relaunch::Run(const Instruction& instruction, tf::Tensor* registers
 
   for (size_t i = 0; i < plan_.assigned.size(); ++i) {
     tf::Tensor& variable = *variables.tensors[i];
-    if (plan_.assigned[i] >= 0) CHECK(variable.CopyFrom(*contents_[plan_.assigned[i]], tf::TensorShape(variable.shape())));
+    if (plan_.assigned[i] < 0) continue;
+    CHECK(variable.CopyFrom(*contents_[plan_.assigned[i]], tf::TensorShape(variable.shape())));
   }
   for (size_t i = 0; i < plan_.outputs.size(); ++i) {
     CHECK(registers[instruction.outputs[i]].CopyFrom(*contents_[plan_.outputs[i].slot], output_shapes_[i]));
@@ -111,7 +112,9 @@ absl::Status Relaunch::Provide(int64_t index, const Instruction& instruction) {
     TF_RETURN_IF_ERROR(Renew(source));
     return use(prepared_[source].result);
   }
-  if (source >= 0 && schedule_->slots[source].place == Place::ALLOCATED) return use(tensors_[index] = *contents_[source]);
+  if (source >= 0 && schedule_->slots[source].place == Place::ALLOCATED) {
+    return use(tensors_[index] = *contents_[source]);
+  }
   const bool may_overwrite = source >= inputs || (source >= 0 && instruction.takes[source]);
   if (may_overwrite && arguments_[source]->RefCountIsOne()) {
     return use(source < inputs ? *arguments_[source] : tensors_[index] = *arguments_[source]);

@@ -24,6 +24,7 @@ STORE_COST = 48
 """Vector instructions that take about as long as writing a vector to memory and reading it back."""
 LONGEST_FORMULA = 400
 """Past this cost, a longer formula saves nothing, spills registers, and compiles more than linearly."""
+_COMMON_SIDE = 224
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +49,15 @@ class Costs:
 
     def many(self, dim: Dim) -> int:
         return sizes.estimate(dim, self.most)
+
+    def side(self, dim: Dim) -> int:
+        """Of an image. A choice between two forms that both serve any size is made for the commonest one."""
+        return sizes.estimate(dim, min(self.most, _COMMON_SIDE))
+
+    def in_one_image(self, dim: Dim) -> int:
+        """A number of tiles, or of their bytes, if an unknown batch may be a single image."""
+        batches = [name for name in sizes.symbols([dim]) if not name.operands and self.fewest == 1]
+        return self.side(sizes.substitute(dim, dict.fromkeys(batches, 1)))
 
     def cycles(self, stages: Iterable[Stage]) -> Dim:
         return sum(stage.work for stage in stages) * (WORK_BYTES // self.machine.target.vector_bytes)

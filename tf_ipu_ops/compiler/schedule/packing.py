@@ -64,8 +64,12 @@ def _should_stand_alone(stage: Contraction, costs: Costs, is_parameter: bool) ->
         return False
     first = next((loop for loop in range(across) if b.strides[loop] == 0), across)
     is_batched = any(b.strides[loop] != 0 for loop in range(first, across))
-    is_tall = costs.many(sizes.product(stage.loops[first : first + 1])) >= costs.threads * REUSE_ROWS // 2
-    if is_batched and is_tall and 2 * costs.many(a.buffer.bytes + out.buffer.bytes) > costs.many(b.buffer.bytes):
+    is_tall = costs.in_one_image(sizes.product(stage.loops[first : first + 1])) >= costs.threads * REUSE_ROWS // 2
+    if (
+        is_batched
+        and is_tall
+        and 2 * costs.in_one_image(a.buffer.bytes + out.buffer.bytes) > costs.many(b.buffer.bytes)
+    ):
         return False  # Alone, it would move more through memory than it spared.
     weight = sizes.product(size for size, stride in list(zip(stage.loops, b.strides))[first:] if stride != 0)
     if costs.many(weight) * dtypes.ITEMSIZE[b.buffer.dtype] > costs.resident_bytes:

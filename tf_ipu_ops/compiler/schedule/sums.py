@@ -114,7 +114,9 @@ def _arranged_product(stage: Contraction, costs: Costs, steady: Container[Buffer
     is_batch_first = all(_spacing(largest, loop, costs) >= _spacing(largest, summed[0], costs) for loop in batch)
     if may_cut and is_transposed and is_small and is_whole and is_batch_first and b.buffer not in steady:
         return [stage.reordered(batch + summed + own, len(batch + summed))]
-    return [stage.reordered([*kept, across, *summed], max(1, len(kept)))]
+    # A cut inside the last loop that shares the weight would leave each tile a single row.
+    shared = max((i + 1 for i, loop in enumerate(kept) if not b.varies(loop)), default=len(kept))
+    return [stage.reordered([*kept, across, *summed], max(1, shared))]
 
 
 def _along_terms(stage: Contraction, costs: Costs) -> tuple[Contraction, list[Stage]] | None:

@@ -150,7 +150,7 @@ def _choices(stage: Contraction, costs: Costs, is_steady: bool) -> Iterator[_Cho
             4 if is_gradient else 8 if len(axes) == 1 else 6
         ):
             continue
-        tiles = batch * math.prod(-(-costs.many(stage.loops[p]) // m) for (p, _), m in zip(sliding, tile))
+        tiles = batch * math.prod(-(-costs.side(stage.loops[p]) // m) for (p, _), m in zip(sliding, tile))
         elements = math.prod(counts) * c * o
         cycles = max(tiles * elements / lanes / 2, 4 * elements / MEMORY_BYTES_PER_CYCLE)
         if axes:

@@ -310,6 +310,16 @@ def test_it_can_be_cancelled():
         manager.get_cancelable_function(function)()
 
 
+def test_a_costly_stock_op_is_enclosed_only_if_its_iterations_cannot_overlap():
+    x = real_numbers((3, 2000))
+    mapped = Optimized(lambda x: tf.map_fn(tf.sort, x))
+    chained = Optimized(lambda x: tf.foldl(lambda h, row: tf.sort(h + row), x))
+    assert_same(mapped(x), tf.sort(x))
+    assert_same(chained(x), tf.sort(tf.sort(x[0] + x[1]) + x[2]))
+    assert not mapped.report.loops
+    assert_enclosed(chained)
+
+
 def test_a_large_constant_keeps_its_value():
     def fn(n, x):
         return repeat(n, lambda i, h: h * whole_numbers((100, 100), seed=1), x)

@@ -143,6 +143,8 @@ class Graph:
         self.threads = threads
         self.required = set(required)
         """Names that must stay in the graph, and run."""
+        self.refused_loops: dict[str, str] = {}
+        """By name, why each loop stays with TensorFlow's executor."""
         self.functions: dict[str, function_pb2.FunctionDef] = {f.signature.name: f for f in definition.library.function}
         self.nodes = [Node(n.name, n.op, n.device, n.attr, source=n) for n in definition.node]
         self.names = {node.name for node in self.nodes}

@@ -17,8 +17,8 @@ from tf_ipu_ops.ir import dtypes, sizes
 _PASSING = re.compile(r"TensorList\w+|EmptyTensorList|Optional\w+|Const|NoOp|Identity(N)?|ReadVariableOp")
 """These do no arithmetic."""
 _LIGHT = re.compile(
-    r"\w*(Random|Scatter|Gather|Slice|Segment|Stitch|Variable)\w*|Rng\w+|Assert|CheckNumerics(V2)?|Print(V2)?"
-    r"|StringFormat|TopKV2|Lgamma|Digamma|Where|EnsureShape|Bitcast|Matrix(Band|Diag|SetDiag)\w*"
+    r"\w*(Scatter|Gather|Slice|Stitch|Variable)\w*|Rng\w+|Assert|CheckNumerics(V2)?|Print(V2)?|StringFormat|Bitcast"
+    r"|EnsureShape|Where|Matrix(Band|Diag|SetDiag)\w*"
 )
 """Like most ops that have a rule, these take about as long as reading their operands."""
 _PRODUCTS = re.compile("MatMul|Einsum")
@@ -39,7 +39,7 @@ class Enclosure(NamedTuple):
 def choose(
     graph: Graph, branches: Mapping[Node, Branch], is_fused: Callable[[Node], bool]
 ) -> tuple[list[Enclosure], list[Refusal]]:
-    """Where a loop is refused, those inside it are tried."""
+    """Where a loop is refused, those inside it are tried. A refusal stands, as fusion can hide its cause."""
     chosen: list[Enclosure] = []
     refusals: list[Refusal] = []
     frames = {node: branches[node.inputs[0].node if node.op == "Exit" else node].loops for node in graph}
@@ -53,18 +53,22 @@ def choose(
                 loops.setdefault(frames[node][depth], []).append(node)
         for name, nodes in loops.items():
             try:
+                require(name not in graph.refused_loops, graph.refused_loops.get(name, ""))
+                own = [node for node in nodes if len(frames[node]) == depth + 1]
                 for node in nodes:
-                    _require_runnable(node, nodes[0].device, is_fused(node))
-                _require_no_new_wait([node for node in nodes if len(frames[node]) == depth + 1], nodes, waits)
+                    _require_runnable(node, own, is_fused(node))
+                _require_no_new_wait(own, nodes, waits)
                 chosen.append(Enclosure(name, nodes, nesting.nest(nodes), depth == 0))
             except Declined as refusal:
+                graph.refused_loops[name] = str(refusal)
                 refusals.append(Refusal(name, f"TensorFlow runs the loop, as {refusal}"))
                 pending.append((depth + 1, nodes))
     return chosen, refusals
 
 
-def _require_runnable(node: Node, device: str, is_fused: bool) -> None:
-    label = f"{node.name} ({node.op})"
+def _require_runnable(node: Node, own: Sequence[Node], is_fused: bool) -> None:
+    """`own` are the loop's nodes that are in no inner loop."""
+    label, device = f"{node.name} ({node.op})", own[0].device
     require(node.on_host, f"{label} runs on {node.device}; place the whole loop on this process's CPU")
     require(node.device == device, f"{label} runs on {node.device} and its loop on {device}; use one device")
     if is_fused or node.op in CONTROL_FLOW:
@@ -76,12 +80,35 @@ def _require_runnable(node: Node, device: str, is_fused: bool) -> None:
     require(not may_block(node), f"{label} may wait for another thread; move it out of the loop")
     if _PASSING.fullmatch(node.op):
         return
-    is_light = (node.op in RULES or _LIGHT.fullmatch(node.op)) and not _PRODUCTS.search(node.op)
+    is_small = all(map(_is_small, tensors))
     is_plain = not _FOR_ONEDNN.search(node.op) and all(x.dtype != "bfloat16" for x in tensors)
     require(
-        is_plain and (is_light or all(map(_is_small, tensors))),
+        is_plain and (is_small or not _PRODUCTS.search(node.op)),
+        f"{label} does not fuse, and only TensorFlow's executor gives it its fastest kernel; make it fuse",
+    )
+    is_light = _LIGHT.fullmatch(node.op) or node.op in RULES or any(x.dtype == "variant" for x in tensors)
+    require(
+        is_small or is_light or _is_serial(node, own),
         f"{label} does not fuse and may gain from running in several iterations at once; move it out of the loop",
     )
+
+
+def _is_serial(node: Node, own: Sequence[Node]) -> bool:
+    """Whether it needs what it gave in the iteration before, so that no two iterations could run it at once."""
+    entries = {entry for entry in own if entry.op == "Enter"}
+    merges = {merge: later.node for merge in own if merge.op == "Merge" and (later := nesting.following(merge))}
+
+    def ancestors(pending: list[Node]) -> set[Node]:
+        found = set(pending)
+        while pending:
+            last = pending.pop()
+            if last not in entries and last not in merges:
+                fresh = {*(x.node for x in last.inputs), *last.controls} - found
+                found |= fresh
+                pending += fresh
+        return found
+
+    return node in ancestors([merges[merge] for merge in ancestors([node]) if merge in merges])
 
 
 def _is_small(x: TensorType) -> bool:

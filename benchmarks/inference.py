@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import textwrap
 
 from benchmarks import answers, everyday, floor, runtimes, timing
 from benchmarks.forms import FUNCTION_FORMS, seeded_step
@@ -17,16 +16,7 @@ def measure(name: str, seconds: float) -> Row:
     expected = calls["stock"]()
     difference = answers.checked(calls["ours"](), expected)
     least = floor.milliseconds(stock.get_concrete_function(x))
-    frozen = runtimes.frozen(model, x)
-    for runtime, convert in runtimes.RUNTIMES.items():
-        try:
-            call = functools.partial(convert(frozen), x)
-            answers.checked(call(), expected)
-            calls[runtime] = call
-        except ImportError:
-            raise
-        except Exception as error:  # Each converter has errors of its own.
-            print(f"{runtime} does not run {name}: {textwrap.shorten(str(error), 200)}")
+    calls.update(runtimes.calls(runtimes.RUNTIMES, model, x, lambda y: answers.checked(y, expected)))
     times = timing.interleaved(calls, seconds, min_rounds=3, pause=runtimes.PAUSE_SECONDS)
     row = {form: times.get(form) for form in ("stock", *runtimes.RUNTIMES, "ours")}
     return {**row, "floor": least, "difference": difference}

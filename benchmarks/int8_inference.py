@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import textwrap
 
 from benchmarks import everyday, runtimes, timing
 from benchmarks.forms import seeded_step
@@ -17,16 +16,7 @@ def measure(name: str, seconds: float) -> Row:
     model, x = seeded_step(name, everyday.INFERENCE)
     ours = {own: grappler.optimize(lambda x: model(x, training=False), precision=own) for own in ("float32", "int8")}
     calls = {own: lambda function=function: function(x).numpy() for own, function in ours.items()}
-    frozen = runtimes.frozen(model, x)
-    for runtime, convert in _RIVALS.items():
-        try:
-            call = functools.partial(convert(frozen), x)
-            call()
-            calls[runtime] = call
-        except ImportError:
-            raise
-        except Exception as error:  # Each converter has errors of its own.
-            print(f"{runtime} does not run {name}: {textwrap.shorten(str(error), 200)}")
+    calls.update(runtimes.calls(_RIVALS, model, x))
     times = timing.interleaved(calls, seconds, min_rounds=3, pause=runtimes.PAUSE_SECONDS)
     return {form: times.get(form) for form in (*_RIVALS, *ours)}
 

@@ -100,8 +100,7 @@ def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Sc
     stages, prepared = preparation.set_aside(stages, kernel, preparation.steady_buffers(stages, kernel))
     stages, waits = sums.in_turns(stages, whole)
     announce(watch, "ordering products", kernel, stages, prepared)
-    steady.update(prepared if precisions else ())  # Narrow factors would make any layer's result look wide.
-    wide = recompute.wide_values(stages, {*steady, *(variable.buffer for variable in kernel.variables)})
+    wide = recompute.wide_values(stages, {*steady, *prepared, *(variable.buffer for variable in kernel.variables)})
     found = phases.form_phases(stages, costs, waits, wide)
     found = phases.in_order(recompute.recompute_cheap_values(found, stages, kernel, wide, costs), kernel, waits)
     announce(watch, "forming phases", kernel, (stage for phase in found for stage in phase.stages), prepared)

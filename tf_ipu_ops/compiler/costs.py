@@ -87,6 +87,11 @@ class Costs:
         return self.machine.l2 // 8
 
     @property
+    def far_bytes(self) -> int:
+        """Of a stride at which a column of a matrix falls in one set of the first-level cache, and in many pages."""
+        return self.machine.l1 // 6
+
+    @property
     def scratch_bytes(self) -> int:
         """Of all the tensors in a block."""
         return 4 * self.machine.l2

@@ -39,6 +39,13 @@ def _packed_product(builder: Builder, stage: Contraction, costs: Costs, is_stead
     width, columns = costs.machine.panel(b.dtype), stage.loops[across]
     is_batched = any(b.strides[loop] != 0 for loop in stage.kept[:-1])
     is_weight = a.strides[across] == 0 and b.strides[across] != 0 and stage.summed[0] > across
+    is_paged = (
+        isinstance(columns, int)
+        and min(columns, costs.few(a.strides[-1])) * dtypes.ITEMSIZE[a.dtype] >= costs.far_bytes
+    )
+    if stage.alone and is_paged and not a.bounds:  # Every panel would walk through a page for each term.
+        a = _contiguous_along(builder, a, a.rank - 1)
+        stage = dataclasses.replace(stage, reads=(a.access, *stage.reads[1:]))
     # Each thread packs the panel that it needs, unless many would hold a copy of the same one.
     is_shared = isinstance(columns, int) and costs.threads > 4 * sizes.divide_up(columns, width)  # type: ignore[operator]
     if stage.alone and not is_steady and not is_batched and not is_shared:

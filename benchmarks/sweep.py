@@ -37,4 +37,5 @@ SUITE = Suite(
     ratios=(VS_STOCK,),
     groups=("train", "infer"),
     seconds=0.5,
+    publishes_rows=False,
 )

@@ -34,7 +34,7 @@ def test_an_even_number_of_terms_is_paired(equation, shapes, is_paired):
     arranged = [part for stage in kernel.stages for part in sums.arrange(stage, COSTS, (), ())]
     kernel.stages = pairing.pair_terms(arranged, COSTS, kernel.results)
     verify(kernel)
-    assert kernel.stages[-1].paired == is_paired
+    assert (kernel.stages[-1].packed is not None) == is_paired
     arrays = [np.random.default_rng(0).integers(-9, 9, shape) for shape in shapes]
     (product,), _ = interpret(kernel, [x.astype(tf.bfloat16.as_numpy_dtype) for x in arrays])
     np.testing.assert_array_equal(product, np.einsum(equation, *arrays))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -19,7 +20,7 @@ from tensorflow.python.distribute import device_util, distribute_lib
 from tensorflow.python.eager import context, core, def_function, execute
 from tensorflow.python.framework import function_def_to_graph, ops
 from tensorflow.python.ops import control_flow_ops, gen_array_ops, gen_resource_variable_ops, resource_variable_ops
-from tensorflow.python.saved_model import save_context
+from tensorflow.python.saved_model import function_deserialization, save_context
 from tensorflow.python.util import _pywrap_util_port
 
 pfor = importlib.import_module("tensorflow.python.ops.parallel_for.pfor")  # In 2.6 a function hides the module.
@@ -217,6 +218,19 @@ def key_ipu_traces_by_device() -> None:
 def is_saving() -> bool:
     """Whether traces are being made for a SavedModel."""
     return bool(save_context.in_save_context())
+
+
+@functools.lru_cache(maxsize=None)
+def drop_when_loaded(attribute: str) -> None:
+    """From now on, the functions of a SavedModel lose `attribute` from their nodes as they are loaded."""
+    fix = function_deserialization.fix_node_def
+
+    def fix_and_drop(node: Any, *args: Any, **kwargs: Any) -> None:
+        if attribute in node.attr:
+            del node.attr[attribute]
+        fix(node, *args, **kwargs)
+
+    function_deserialization.fix_node_def = fix_and_drop
 
 
 def is_tracing_for_ipu() -> bool:

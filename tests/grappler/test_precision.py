@@ -15,7 +15,6 @@ import tf_ipu_ops as ipu
 from tests.grappler.harness import Optimized, assert_same, bits, needs_the_pass, real_numbers
 from tf_ipu_ops.__main__ import main
 from tf_ipu_ops.compiler import target
-from tf_ipu_ops.grappler import control
 from tf_ipu_ops.reporting import race
 from tf_ipu_ops.reporting.explain import as_call
 
@@ -228,7 +227,7 @@ def test_a_layer_is_found_if_keras_numbers_its_scope(scopes, kept, expected):
     assert [node.split("/")[0] for node in ipu.explain(fn, x, precision="int8", keep_float32=kept).narrowed] == expected
 
 
-def test_every_way_of_turning_the_pass_on_takes_it(tmp_path, monkeypatch):
+def test_every_way_of_turning_the_pass_on_takes_it():
     x = real_numbers((64, 256))
     expected = ipu.optimize(small_model(), precision="int8")(x)
     assert 1e-3 < error(expected, small_model()(x)) < 0.03
@@ -237,10 +236,24 @@ def test_every_way_of_turning_the_pass_on_takes_it(tmp_path, monkeypatch):
     with ipu.IPUStrategy(precision="int8").scope():
         model = small_model()
     np.testing.assert_array_equal(model.predict(x, batch_size=64, verbose=0), expected)
-    model.export(str(tmp_path / "export"), verbose=False)
-    monkeypatch.setattr(control, "_PROCESS", "another process")
-    export = tf.saved_model.load(str(tmp_path / "export"))
-    assert_same(export.serve(x), small_model()(x), 1e-5)
+
+
+@pytest.mark.parametrize("has_strategy", [True, False])
+def test_an_export_stays_in_float32(has_strategy, tmp_path):
+    x = real_numbers((64, 256))
+    if has_strategy:
+        with ipu.IPUStrategy(precision="int8").scope():
+            model = small_model()
+        model.export(str(tmp_path), verbose=False)
+    else:
+        model = tf.Module()
+        model.weights = (inner := small_model()).weights
+        model.serve = ipu.optimize(lambda x: inner(x), input_signature=[tf.TensorSpec(x.shape)], precision="int8")
+        tf.saved_model.save(model, str(tmp_path), model.serve)
+    export, expected = tf.saved_model.load(str(tmp_path)), small_model()(x)
+    for call in (export.serve, export.signatures["serving_default"], tf.function(lambda x: export.serve(x))):
+        assert_same(call(x), expected, 1e-5)
+    assert error(model.predict(x, batch_size=64, verbose=0) if has_strategy else model.serve(x), expected) > 1e-3
 
 
 def test_int8_leaves_alone_whatever_trains():

@@ -137,6 +137,7 @@ def mark_trace(options: Options | None, ticket: str = "") -> None:
     if tf.executing_eagerly() or not hasattr(graph, "control_outputs") or not _start():
         return
     fields = options and {**vars(options), "patterns": sorted(options.patterns)}
+    compat.drop_when_loaded(_OPTIONS_ATTRIBUTE)  # An export runs here as it does in any other process.
     mark = tf.no_op("ipu_options")
     compat.set_string_attribute(mark, _OPTIONS_ATTRIBUTE, json.dumps([_PROCESS, ticket, fields]))
     if ticket:

@@ -18,7 +18,7 @@ from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.ops import iterator_ops
 from tensorflow.python.distribute import device_util, distribute_lib
 from tensorflow.python.eager import context, core, def_function, execute
-from tensorflow.python.framework import function_def_to_graph, ops
+from tensorflow.python.framework import function_def_to_graph, op_def_registry, ops
 from tensorflow.python.ops import control_flow_ops, gen_array_ops, gen_resource_variable_ops, resource_variable_ops
 from tensorflow.python.saved_model import function_deserialization, save_context
 from tensorflow.python.util import _pywrap_util_port
@@ -213,6 +213,10 @@ _INFERRED_SHAPES = "_xla_inferred_shapes"  # On every node of a pipeline stage o
 def key_ipu_traces_by_device() -> None:
     """Makes Graphcore's strategies trace a function anew for the IPU, so that the host never runs that trace."""
     graphcore().ipu_strategy.IPUExtendedV1._retrace_functions_for_each_device = True
+
+
+def is_registered_op(name: str) -> bool:
+    return op_def_registry.get(name) is not None
 
 
 def is_saving() -> bool:

@@ -7,6 +7,7 @@ import threading
 import pytest
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python.xla import dynamic_update_slice
+from tensorflow.python.framework.function import Defun
 
 from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers, whole_numbers
 from tf_ipu_ops import grappler
@@ -345,3 +346,14 @@ def test_a_loop_that_tensorflow_runs_still_has_its_inner_loops_enclosed(outside,
     assert_same(optimized(*arguments), stock(fn)(*arguments))
     assert sum(node.op == "LoopCond" for node in optimized.report.graph_def.node) == len(optimized.report.loops) == 1
     assert sum(reason in refusal.reason for refusal in optimized.report.declined) == 1
+
+
+def test_a_loop_that_calls_a_function_by_name_stays_with_tensorflow():
+    @Defun(tf.float32, noinline=True)
+    def doubled(h):
+        return h * 2
+
+    assert doubled.definition  # It cannot be built inside a trace.
+    optimized = Optimized(lambda n, x: repeat(n, lambda i, h: tf.reshape(doubled(h), [2]) - 1, x))
+    assert_same(optimized(tf.constant(3), tf.constant([2.0, 3.0])), tf.constant([9.0, 17.0]))
+    assert any("calls a function that is not inlined" in refusal.reason for refusal in optimized.report.declined)

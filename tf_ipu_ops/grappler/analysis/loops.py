@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from typing import Callable, Mapping, NamedTuple, Sequence
 
+from tf_ipu_ops import compat
 from tf_ipu_ops.grappler.analysis import nesting
 from tf_ipu_ops.grappler.analysis.branches import Branch
 from tf_ipu_ops.grappler.analysis.waiting import Waits, may_block
 from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Graph, Node, TensorType
 from tf_ipu_ops.grappler.lowering import RULES
 from tf_ipu_ops.grappler.lowering.context import Declined, require
+from tf_ipu_ops.grappler.marks import PACKAGE_OP
 from tf_ipu_ops.grappler.record import Refusal
 from tf_ipu_ops.ir import dtypes, sizes
 
@@ -75,8 +77,7 @@ def _require_runnable(node: Node, own: Sequence[Node], is_fused: bool) -> None:
         return
     tensors = [*(x.type for x in node.inputs), *node.types]
     require(not any(x.dtype.endswith("_ref") for x in tensors), f"{label} uses a reference variable; use tf.Variable")
-    calls = any(value.HasField("func") or value.list.func for value in node.attributes.values())
-    require(not calls, f"{label} calls a function that is not inlined; move the call out of the loop")
+    require(not _is_call(node), f"{label} calls a function that is not inlined; move the call out of the loop")
     require(not may_block(node), f"{label} may wait for another thread; move it out of the loop")
     if _PASSING.fullmatch(node.op):
         return
@@ -91,6 +92,12 @@ def _require_runnable(node: Node, own: Sequence[Node], is_fused: bool) -> None:
         is_small or is_light or _is_serial(node, own),
         f"{label} does not fuse and may gain from running in several iterations at once; move it out of the loop",
     )
+
+
+def _is_call(node: Node) -> bool:
+    """A node names its function in an attribute or, as in the exports of TensorFlow 1, in place of its op."""
+    is_op = node.op == PACKAGE_OP or compat.is_registered_op(node.op)
+    return not is_op or any(value.HasField("func") or value.list.func for value in node.attributes.values())
 
 
 def _is_serial(node: Node, own: Sequence[Node]) -> bool:

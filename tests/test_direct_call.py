@@ -170,3 +170,12 @@ def test_it_can_be_copied_and_is_freed_without_the_collector():
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_the_first_calls_of_many_functions_are_no_retracing(caplog, monkeypatch):
+    monkeypatch.setattr(tf.get_logger(), "propagate", True)
+    functions = [eval(f"lambda x: x + {n}") for n in range(12)]
+    with caplog.at_level(logging.WARNING, "tensorflow"):
+        for function in functions:
+            ipu.optimize(function)(tf.ones(3))
+    assert "retracing" not in caplog.text

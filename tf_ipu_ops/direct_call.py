@@ -21,9 +21,10 @@ _HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 _SCALARS = (bool, int, float, str, bytes)
 
 
-def function(python_function: Callable[..., Any], **settings: Any) -> Any:
-    """`tf.function(python_function, **settings)`, but cheaper to call."""
+def function(python_function: Callable[..., Any], source: Any, **settings: Any) -> Any:
+    """`tf.function(python_function, **settings)`, but cheaper to call. Its retracing counts as that of `source`."""
     made = tf.function(python_function, **settings)
+    made._key_for_call_stats = getattr(source, "__code__", python_function)  # Otherwise all wrappers would share one.
     if compat.HAS_FUNCTION_TYPES:
         made.__class__ = Function
     return made

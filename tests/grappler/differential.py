@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import random
 import re
 import types
@@ -44,8 +45,17 @@ def check(seed, steps, with_grappler=False, only="", large=False, **options):
 
 def compare(program, seed=0, **options):
     comparison = _Comparison(program, options)
-    for shapes in _shapes(program, random.Random(seed)):
-        comparison.call([x.example(i, shape) for i, (x, shape) in enumerate(zip(program.arguments, shapes))])
+
+    def examples(shapes):
+        return [x.example(i, shape) for i, (x, shape) in enumerate(zip(program.arguments, shapes))]
+
+    drawn, spare = _shapes(program, random.Random(seed))
+    for shapes in drawn:
+        comparison.call(examples(shapes))
+    # A long program ties most of its sizes down, so valid calls take the place of those that were not.
+    valid = filter(comparison.is_valid, map(examples, spare))
+    for arguments in itertools.islice(valid, comparison.tally["calls that are invalid"]):
+        comparison.call(arguments)
     return comparison.tally
 
 
@@ -95,6 +105,12 @@ class _Comparison:
 
         values, *results = self._run(fn, arguments)
         return [x for x in values.values() if isinstance(x, tf.Tensor)], results
+
+    def is_valid(self, arguments):
+        with contextlib.suppress(TooSmall, *_ERRORS):
+            self._eager(self.function, arguments)
+            return True
+        return False
 
     def call(self, arguments):
         tally, what = self.tally, f"for the shapes {[tuple(x.shape) for x in arguments]}"
@@ -187,7 +203,10 @@ def _cause(error):
 
 
 def _shapes(program, rng):
-    """The arguments' shapes as written; with one, and with all unknown sizes changed; and with sizes of 1 or 0."""
+    """The arguments' shapes as written; with one, and with all unknown sizes changed; and with sizes of 1 or 0.
+
+    Then spare ones, in each of which one size is larger.
+    """
     written = [x.shape for x in program.arguments]
     declared = [spec.shape if spec.shape.rank is not None else shape for spec, shape in zip(program.signature, written)]
     unknown = sorted({n for shape, own in zip(written, declared) for n, size in zip(shape, own) if size is None})
@@ -209,7 +228,8 @@ def _shapes(program, rng):
             changed(dict.fromkeys(unknown, 1)),
             changed({rng.choice(unknown): rng.choice([fewest, 1, 1])}, rng.choice([0.5, 1])),
         ]
-    return dict.fromkeys(map(tuple, found))
+    drawn = dict.fromkeys(map(tuple, found))
+    return drawn, [shapes for shapes in (tuple(changed({n: n + 1})) for n in unknown) if shapes not in drawn]
 
 
 def _is_in_range(x):

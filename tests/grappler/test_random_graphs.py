@@ -6,57 +6,55 @@ A failure prints the program, and the call to `differential.check` that repeats 
 from __future__ import annotations
 
 import collections
+import random
 import subprocess
 import sys
 from pathlib import Path
 
 import hypothesis
 import pytest
-from hypothesis import strategies as st
 
 from tests.grappler import differential
 from tests.grappler.harness import needs_the_pass
 from tests.grappler.random_graphs import open_sizes
 
 pytestmark = [needs_the_pass, pytest.mark.hypothesis]
-SEEDS = st.integers(0, 2**32)
-PRIORITIES = st.dictionaries(st.sampled_from(["FusedInplace", "ReluInplace", "TanhInplace"]), st.integers(-1, 20))
-OPTIONS = st.fixed_dictionaries(
-    {
-        "fuse": st.booleans(),
-        "inplace": st.booleans(),
-        "patterns": st.fixed_dictionaries({"DepthwiseConvolution": st.booleans()}),
-        "inplace_priorities": PRIORITIES,
+
+
+def any_options(rng):
+    variants = rng.sample(["FusedInplace", "ReluInplace", "TanhInplace"], rng.randint(0, 3))
+    return {
+        "fuse": rng.random() < 0.75,
+        "inplace": rng.random() < 0.5,
+        "patterns": {"DepthwiseConvolution": rng.random() < 0.5},
+        "inplace_priorities": {variant: rng.randint(-1, 20) for variant in variants},
     }
-)
 
 
-def check_many(share, **strategies):
-    """Checks that `share` of the profile's number of programs, and then that few comparisons were skipped."""
-    tally = collections.Counter()
+def check_many(share, steps, settings=lambda rng: {}):
+    """Checks that `share` of the profile's number of programs, and then that few comparisons were skipped.
 
-    # A smaller seed is no simpler, so there is little to shrink. Fewer `steps` give the start of the same program.
-    @hypothesis.settings(max_examples=round(share * hypothesis.settings().max_examples), phases=["generate"])
-    @hypothesis.given(st.fixed_dictionaries({"seed": SEEDS, "with_grappler": st.booleans(), **strategies}))
-    def check(case):
-        options = case.pop("options", {})
-        tally.update(differential.check(**case, **options))
-
-    check()
+    Hypothesis does not draw them, as even its fixed examples depend on which modules have been imported.
+    """
+    profile, tally = hypothesis.settings(), collections.Counter()
+    rng = random.Random(str(steps) if profile.derandomize else None)
+    for _ in range(round(share * profile.max_examples)):
+        seed, with_grappler = rng.getrandbits(32), rng.random() < 0.5
+        tally.update(differential.check(seed, rng.randint(*steps), with_grappler=with_grappler, **settings(rng)))
     differential.assert_thorough(tally)
 
 
 def test_with_the_default_options():
-    check_many(0.8, steps=st.integers(3, 24))
+    check_many(0.8, (3, 24))
 
 
 def test_with_any_options():
-    check_many(0.5, steps=st.integers(3, 12), options=OPTIONS)
+    check_many(0.5, (3, 12), any_options)
 
 
 def test_with_open_sizes():
     names = " ".join(step.__name__ for step in open_sizes.STEPS)
-    check_many(0.5, steps=st.integers(1, 4), only=st.just(f"{names} binary reduce reshape"))
+    check_many(0.5, (1, 4), lambda rng: {"only": f"{names} binary reduce reshape"})
 
 
 def test_with_1_to_64_threads():

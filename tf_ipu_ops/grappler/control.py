@@ -85,7 +85,7 @@ def optimize(fn: Callable[..., Any] | None = None, *, input_signature: Any = Non
     settings = compat.tracing_settings(fn)
     if input_signature is not None:
         settings["input_signature"] = input_signature
-    return direct_call.function(_marked(fn, compat.traced_body(fn), parsed), autograph=False, **settings)
+    return direct_call.function(_marked(fn, compat.traced_body(fn), parsed), fn, autograph=False, **settings)
 
 
 def rehearse(fn: Callable[..., Any], args: tuple[Any, ...], options: Options | None) -> Record:

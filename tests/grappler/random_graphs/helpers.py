@@ -71,3 +71,9 @@ def history(step, x, count, trips):
 
 _HELPERS = (after, opaque, one_trip, unrecorded, nested, room_for, far_apart, listed, history, whole_numbers)
 GLOBALS = {"tf": tf, **{helper.__name__: helper for helper in _HELPERS}}
+
+
+@tf.RegisterGradient("DeepCopy")
+def _copy_gradient(op, dy):
+    """TensorFlow has none for this op, by which the programs cut their kernels."""
+    return dy

@@ -140,12 +140,19 @@ class _Inference:
             node.types[0] = node.types[0]._replace(shape=_indexed_shape(node))
         elif node.op == "TensorListGetItem" and node.types[0].shape is None:
             node.types[0] = _element(node.types[0], self.resolved(node.inputs[2].type).known)
+        elif node.op == "Merge" and self._arms_agree(node):
+            node.types[0] = node.inputs[0].type._replace(known=None)
         elif node.op in PASSES_ON and node not in self.analysis.constants:
             source = carried(node).type
             if node.op == "Switch" and node.inputs[1].node.op != "LoopCond" and source.shape is not None:
                 node.types = [TensorType(source.dtype)] * 2  # TensorFlow takes what one branch needs for a fact in all.
             for i in range(2 if node.op == "Switch" else 1):
                 node.types[i] = _refined(node.types[i], source, keeps_values=node.op != "Merge" or is_invariant(node))
+
+    def _arms_agree(self, merge: Node) -> bool:
+        """Whether it ends branches that all give one shape."""
+        shapes = {None if x.node.op == "NextIteration" else self.resolved(x.type).shape for x in merge.inputs}
+        return len(shapes) == 1 and None not in shapes
 
     def _equate(self, a: Dim, b: Dim) -> None:
         found = binding(a, b)

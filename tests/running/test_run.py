@@ -7,6 +7,8 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -48,21 +50,21 @@ def python(tmp_path):
 
     def run(source, *arguments, **environment):
         (tmp_path / "script.py").write_text(source)
-        (tmp_path / "tmp").mkdir(exist_ok=True)
         result = subprocess.run(
             [sys.executable, *arguments, "script.py", "--nofuse", "two words"],
             cwd=tmp_path,
-            env={**os.environ, "TMPDIR": str(tmp_path / "tmp"), **environment},
+            env={**os.environ, "TMPDIR": temporary, **environment},
             input="typed\n",
             capture_output=True,
             text=True,
             timeout=500,
             check=False,
         )
-        assert result.returncode == -signal.SIGTERM or not list(tmp_path.glob("tmp/*.journal"))
+        assert result.returncode == -signal.SIGTERM or not list(Path(temporary).glob("*.journal"))
         return result
 
-    return run
+    with tempfile.TemporaryDirectory() as temporary:  # Under `tmp_path`, a fork server's socket has too long a name.
+        yield run
 
 
 def test_script_starts_as_under_python(python, tmp_path):

@@ -141,17 +141,24 @@ def test_any_magnitude_is_quantized(scale):
     assert_same(tf.constant(call(x * scale)), fn(x * scale), 0.02)
 
 
-def test_outlying_channels_spare_the_rest():
-    call, fn, weight, x = narrowed(lambda: dense(terms=1024), "int8")
+@pytest.mark.parametrize("rows", [None, 1])
+@pytest.mark.parametrize("factor", [60, 1 / 60])
+def test_outlying_channels_spare_the_rest(rows, factor):
+    """One channel is large in one factor and small in the other, so the rest still make the result."""
+    call, fn, weight, x = narrowed(lambda: dense(rows, 1024, 640), "int8")
     values = weight.numpy()
-    x[:, 300] *= 60
-    values[300] /= 60
+    x[:, 300] *= factor
+    values[300] /= factor
     values[:, 7] *= 1000
     weight.assign(values)
     actual, expected = (np.delete(y, 7, 1) for y in (call(x), fn(x)))
-    step = np.abs(x).max(1, keepdims=True) / 127
-    with_one_scale = np.delete(fn(np.round(x / step) * step), 7, 1)
-    assert error(actual, expected) < 0.6 * error(with_one_scale, expected)
+
+    def rounded(values, axis):
+        step = np.abs(values).max(axis, keepdims=True) / 127
+        return np.round(values / step) * step
+
+    with_one_scale = np.delete(np.maximum(rounded(x, 1) @ rounded(values, 0), 0), 7, 1)
+    assert error(actual, expected) < 0.4 * error(with_one_scale, expected)
 
 
 def test_the_default_changes_no_code():

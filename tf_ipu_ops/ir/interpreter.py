@@ -11,7 +11,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from tf_ipu_ops.ir import evaluation, sizes
+from tf_ipu_ops.ir import evaluation, quantization, sizes
 from tf_ipu_ops.ir.kernel import (
     POSITIONS,
     Access,
@@ -24,6 +24,7 @@ from tf_ipu_ops.ir.kernel import (
     Linking,
     Map,
     Packed,
+    Quantization,
     Scan,
     SegmentReduction,
     Stage,
@@ -263,3 +264,14 @@ def _scan(stage: Scan, state: State) -> None:
     totals = evaluation.FUNCTIONS[stage.primitive].accumulate(np.concatenate([start, terms], -2), -2, terms.dtype)  # type: ignore[attr-defined]
     totals = totals[..., :-1, :] if stage.is_exclusive else totals[..., 1:, :]
     state.write(_with_rows(stage.writes[0], stage.width), loops, totals[..., ::step, :])
+
+
+@execute.register(Quantization)
+def _quantization(stage: Quantization, state: State) -> None:
+    loops, (source, out) = (*stage.loops, stage.width), map(_with_rows, stage.accesses)
+    parts = [state.read(source, loops, part * stage.width) for part in range(stage.parts)]
+    *mixed, largest = evaluation.evaluate(quantization.mixing(stage), parts)
+    scale, inverse = evaluation.evaluate(quantization.scaling(stage), [largest.max(-1, keepdims=True)])
+    state.write(out, (*stage.loops, 1), scale)
+    for i, word in enumerate(evaluation.evaluate(quantization.rounding(stage), [*mixed, inverse])):
+        state.write(out, loops, word, shift=1 + i * stage.width)

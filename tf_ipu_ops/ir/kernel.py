@@ -305,6 +305,28 @@ class Scan(RowStage):
         return super().cost * sizes.estimate(self.length)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Quantization(Stage):
+    """Each iteration makes one block of a `Packed` product's read 0 from `parts` times `width` consecutive floats.
+
+    The terms that lie `width` apart are mixed, and each four of those share a word: see `ir/quantization.py`.
+    """
+
+    parts: int
+    width: int
+    levels: int
+    """The steps on each side of zero, for which `levels + 1` stands."""
+
+    @property
+    def words(self) -> int:
+        """Of a block, its scale included."""
+        return 1 + self.parts // 4 * self.width
+
+    @property
+    def cost(self) -> float:
+        return (5 * self.parts * -(-self.width // (WORK_BYTES // 4)) + 12) * (WORK_BYTES // 4)
+
+
 class Tensor(NamedTuple):
     """A whole buffer in row-major order. As an argument, a shape of None accepts any with that many elements."""
 

@@ -19,6 +19,7 @@ from tf_ipu_ops.ir.kernel import (
     LinkedReduction,
     Linking,
     Map,
+    Quantization,
     Scan,
     SegmentReduction,
     Stage,
@@ -237,3 +238,9 @@ def _scan(stage: Scan, printer: Printer) -> list[str]:
     rows, out = map(printer.element, stage.accesses)
     manner = f"{'reversed ' * stage.is_reversed}{'exclusive ' * stage.is_exclusive}running {stage.primitive}"
     return [f"from {out} = {manner}({printer.size(stage.length)} rows of {printer.size(stage.width)} from {rows})"]
+
+
+@body.register(Quantization)
+def _quantization(stage: Quantization, printer: Printer) -> list[str]:
+    terms, out = map(printer.element, stage.accesses)
+    return [f"{stage.words} words from {out} = quantized({stage.parts} mixed parts of {stage.width} from {terms})"]

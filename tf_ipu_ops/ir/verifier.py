@@ -20,6 +20,7 @@ from tf_ipu_ops.ir.kernel import (
     LinkedReduction,
     Linking,
     Map,
+    Quantization,
     Scan,
     SegmentReduction,
     Stage,
@@ -190,6 +191,11 @@ def _linked_reduction(stage: LinkedReduction) -> Iterator[str]:
 @faults.register(Scan)
 def _scan(stage: Scan) -> Iterator[str]:
     yield from _overruns(stage, *[stage.length * stage.width] * 2)
+
+
+@faults.register(Quantization)
+def _quantization(stage: Quantization) -> Iterator[str]:
+    yield from _overruns(stage, stage.parts * stage.width, stage.words)
 
 
 def _overruns(stage: Stage, *spans: Dim) -> Iterator[str]:

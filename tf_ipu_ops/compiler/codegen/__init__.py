@@ -6,7 +6,7 @@ import dataclasses
 import sys
 from typing import Any, Hashable, NamedTuple
 
-from tf_ipu_ops.compiler.codegen import contraction, gather, maps, segments, transpose
+from tf_ipu_ops.compiler.codegen import contraction, gather, maps, quantization, segments, transpose
 from tf_ipu_ops.compiler.codegen.function import Function
 from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.compiler.schedule.blocks import BlockStage
@@ -19,6 +19,7 @@ from tf_ipu_ops.ir.kernel import (
     LinkedReduction,
     Linking,
     Map,
+    Quantization,
     Scan,
     SegmentReduction,
     Stage,
@@ -74,6 +75,8 @@ def _generate(step: BlockStage, machine: Machine) -> Code:
         segments.linked_reduction(function, stage)
     elif isinstance(stage, Scan):
         segments.scan(function, stage)
+    elif isinstance(stage, Quantization):
+        quantization.generate(function, stage)
     elif isinstance(stage, Map) and transpose.applies(stage, machine.target):
         transpose.generate(function, stage)
     elif isinstance(stage, Map):

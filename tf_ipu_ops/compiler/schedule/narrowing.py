@@ -1,8 +1,8 @@
 """Products with weights in fewer bits, for the nodes whose precision allows it.
 
-In int8, a weight has one scale for each column. The other factor has one for each short block of a row's terms, found
-at run time, so an outlying channel coarsens only its own block, and no row affects another. A scale is NaN if what it
-covers is not all finite. Where there are too few rows to pay for that, only the weight is narrowed.
+In int8, a weight has one scale for each column. The other factor has one for each block of a row's terms, found at run
+time, so no row affects another. Within a block, the terms of both factors are mixed first, which flattens outlying
+channels. A scale is NaN if what it covers is not all finite. With few rows, only the weight is narrowed.
 """
 
 from __future__ import annotations
@@ -10,27 +10,38 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import operator
-from typing import Container, Mapping, Sequence
+from typing import Container, Mapping, NamedTuple, Sequence
 
 from tf_ipu_ops.compiler.costs import Costs
 from tf_ipu_ops.compiler.machine import ByteProduct
 from tf_ipu_ops.compiler.schedule import pairing, sums, winograd
-from tf_ipu_ops.ir import sizes
+from tf_ipu_ops.ir import quantization, sizes
 from tf_ipu_ops.ir.builder import Builder
-from tf_ipu_ops.ir.formula import Expr, apply, bitcast, cast, const, placeholder, select
-from tf_ipu_ops.ir.kernel import Access, Buffer, Contraction, Map, Packed, Stage, Store
+from tf_ipu_ops.ir.formula import Expr, apply, bitcast, cast, placeholder
+from tf_ipu_ops.ir.kernel import Access, Buffer, Contraction, Map, Packed, Quantization, Stage, Store
 from tf_ipu_ops.ir.views import View
 
-_BLOCK_TERMS = 64
+_BLOCK_TERMS = {127: 256, 63: 64}
+"""By the levels. With fewer, accuracy is scarcer, and the slower products hide more of what a block costs."""
+_PARTS = (16, 8, 4)
 _SHORTEST_BLOCK = 16
 _MOST_CHANNELS = 1 << 15
 """A tile reads zeros in place of a whole pixel that is outside the image."""
 _FEW_ROWS = 4
 _VOCABULARY, _WORDS_PER_TERM = 1 << 14, 8
 _WEIGHT_LEVELS = 127
-_TINY = 1e-30
-"""The least magnitude that a scale stands for, so that its reciprocal is finite."""
+
+
+class _Blocks(NamedTuple):
+    """How a row's channels are cut. Zeros fill the last block."""
+
+    number: int
+    parts: int
+    width: int
+
+    @property
+    def words(self) -> int:
+        return 1 + self.parts // 4 * self.width
 
 
 def narrow_products(
@@ -86,12 +97,12 @@ def _narrow(b: Builder, stage: Contraction, precision: str, costs: Costs) -> boo
         words, rest = divmod(sizes.estimate(stage.loops[-1]), packed.terms)
         if not is_far or x.strides[-1] != 1 or rest or words == 1:  # A sum of one word would cease to be a product.
             return False
-        _narrow_weight(b, stage, packed)
+        _narrow_weight(b, stage, packed, costs.machine.lanes("float32"))
         return True
     instruction, stage = costs.machine.byte_product, _by_pixels(stage)
     if precision != "int8" or instruction is None or not _gains_from_blocks(stage, instruction):
         return False
-    _narrow_both(b, stage, instruction)
+    _narrow_both(b, stage, instruction.levels, costs.machine.lanes("float32"))
     return True
 
 
@@ -123,43 +134,52 @@ def _has_windows(stage: Contraction) -> bool:
     return bool(x.bounds) or sizes.estimate(read, 1 << 10) > sizes.estimate(x.buffer.size, 1 << 10)
 
 
-def _narrow_weight(b: Builder, stage: Contraction, packed: Packed) -> None:
-    weight, loops = _weight(stage)
-    terms, count = weight.rank - 2, stage.loops[-1] // packed.terms
-    scale = None
+def _narrow_weight(b: Builder, stage: Contraction, packed: Packed, lanes: int) -> None:
+    x, (weight, loops), scale = stage.reads[0], _weight(stage), None
+    terms = weight.rank - 2
     if packed.dtype == "int8":
-        weight, scale = _quantized_weight(b, weight, len(stage.summed))
-    parts = [weight.slice(terms, i, count, packed.terms) for i in range(packed.terms)]
+        (rows, own), blocks = _rows(stage), _blocks(sizes.estimate(stage.loops[-1]), max(_BLOCK_TERMS.values()), lanes)
+        x = _in_loops(_mixed(b, rows, rows.rank - 1, blocks), own, stage)
+        weight, scale = _quantized_weight(b, _mixed(b, weight, terms, blocks), len(stage.summed), blocks.parts)
+    parts = [weight.slice(terms, i, weight.shape[terms] // packed.terms, packed.terms) for i in range(packed.terms)]
     words = b.map(_word if scale else pairing.pair, *parts)
-    x = stage.reads[0].restrided(lambda strides: (*strides[:-1], packed.terms))
-    _multiply(b, stage, x, words, loops, scale, packed)
+    _multiply(b, stage, x.restrided(lambda strides: (*strides[:-1], packed.terms)), words, loops, scale, packed)
 
 
-def _narrow_both(b: Builder, stage: Contraction, instruction: ByteProduct) -> None:
+def _narrow_both(b: Builder, stage: Contraction, levels: int, lanes: int) -> None:
     x, channels = stage.reads[0], sizes.estimate(stage.loops[-1])
-    blocks, words = _blocks(channels)
+    blocks = _blocks(channels, _BLOCK_TERMS[levels], lanes)
     if _has_windows(stage):
         pixels = View.whole(x.buffer, (sizes.exactly(x.buffer.size, channels), channels))
-        packed = _row_blocks(b, pixels, blocks, words, instruction.levels)
-        offset, *strides = (sizes.exactly(n, channels) * blocks * (1 + words) for n in (x.offset, *x.strides[:-1]))
+        packed = _row_blocks(b, pixels, blocks, levels)
+        offset, *strides = (sizes.exactly(n, channels) * packed.shape[-1] for n in (x.offset, *x.strides[:-1]))
         x = x._replace(buffer=packed.buffer, offset=offset, strides=(*strides, 1))
     else:
-        own = [loop for loop in range(len(stage.loops)) if x.varies(loop)]
-        packed = _row_blocks(b, View.of(x, stage.loops).transpose(own), blocks, words, instruction.levels)
-        x = _in_loops(packed, own, stage)
+        rows, own = _rows(stage)
+        x = _in_loops(_row_blocks(b, rows, blocks, levels), own, stage)
     weight, loops = _weight(stage)
-    weight, scale = _quantized_weight(b, weight, len(stage.summed))
-    kept = b.once(("weight", weight), lambda: _weight_blocks(b, weight, blocks, words, instruction.levels + 1))
-    _multiply(b, stage, x, kept, loops, scale, Packed("int8", block=1 + words))
+    weight, scale = _quantized_weight(b, _mixed(b, weight, weight.rank - 2, blocks), len(stage.summed), blocks.parts)
+    kept = b.once(("weight", weight), lambda: _weight_blocks(b, weight, blocks, levels + 1))
+    _multiply(b, stage, x, kept, loops, scale, Packed("int8", block=blocks.words))
 
 
-def _blocks(channels: int) -> tuple[int, int]:
-    """How many blocks, and the words of terms in each. They cover the channels exactly if long ones can."""
-    for words in range(_BLOCK_TERMS // 4, _BLOCK_TERMS // 8 - 1, -1):
-        if channels % (4 * words) == 0:
-            return channels // (4 * words), words
-    blocks = -(-channels // _BLOCK_TERMS)
-    return blocks, -(-channels // (4 * blocks))
+def _blocks(channels: int, longest: int, lanes: int) -> _Blocks:
+    """Long blocks of many parts, as far as those need no zeros and fill their vectors."""
+
+    def cost(blocks: _Blocks) -> float:
+        terms = blocks.number * blocks.parts * blocks.width
+        vectors = blocks.number * blocks.parts * -(-blocks.width // lanes) * lanes
+        return 64 * blocks.number + 4 * terms + vectors / 2 + channels * (2 / blocks.parts + (terms > channels))
+
+    fewest = -(-channels // longest)
+    numbers = range(fewest, 2 * fewest + 2)
+    return min((_Blocks(n, parts, -(-channels // (n * parts))) for n in numbers for parts in _PARTS), key=cost)
+
+
+def _rows(stage: Contraction) -> tuple[View, list[int]]:
+    """The first factor, and the loop of each of its axes."""
+    loops = list(filter(stage.reads[0].varies, range(len(stage.loops))))
+    return View.of(stage.reads[0], stage.loops).transpose(loops), loops
 
 
 def _weight(stage: Contraction) -> tuple[View, list[int]]:
@@ -169,74 +189,76 @@ def _weight(stage: Contraction) -> tuple[View, list[int]]:
     return View.of(weight, stage.loops).transpose(loops), loops
 
 
-def _quantized_weight(b: Builder, weight: View, summed: int) -> tuple[View, View]:
-    """Whole numbers as int32, and each column's scale."""
-    largest = _largest(b, weight, range(weight.rank - 1 - summed, weight.rank - 1))
-    inverse = b.map(lambda bits: _WEIGHT_LEVELS / _magnitude(bits), largest)
-    levels = b.map(lambda w, factor: cast(apply("rint", w * factor), "int32"), weight, inverse)
-    return levels, b.map(lambda bits: _scale(bits, _WEIGHT_LEVELS), largest)
-
-
-def _weight_blocks(b: Builder, levels: View, blocks: int, words: int, zero: int) -> View:
-    """Each block starts with the sum that makes up for the other factor's `zero`."""
-    axis = levels.rank - 2
-    cut = _cut(b, levels, axis, blocks, words)
-    out = View.new("float32", (*cut.shape[: axis + 1], 1, 1 + words, cut.shape[-1]))
-    total = b.reduce("add", cut, [axis + 1, axis + 2])
-    _store(b, out.slice(axis + 2, 0, 1), bitcast(placeholder(0, "int32") * -zero, "float32"), total)
-    quarters = [cut.slice(axis + 1, i, 1) for i in range(4)]
-    _store(b, out.slice(axis + 2, 1, words), _word(*(placeholder(i, "int32") for i in range(4))), *quarters)
-    return View.whole(out.buffer, (*levels.shape[:axis], blocks * (1 + words), levels.shape[-1]))
-
-
-def _row_blocks(b: Builder, x: View, blocks: int, words: int, levels: int) -> View:
-    """Each block starts with its scale. Its bytes have no sign, and `levels + 1` stands for 0."""
-
+def _mixed(b: Builder, x: View, axis: int, blocks: _Blocks) -> View:
     def make() -> View:
-        axis = x.rank - 1
-        cut = _cut(b, x, axis, blocks, words)
-        out = View.new("float32", (*cut.shape[: axis + 1], 1, 1 + words))
-        largest = _largest(b, cut, [axis + 1, axis + 2])
-        _store(b, out.slice(axis + 2, 0, 1), _scale(placeholder(0, "int32"), levels), largest)
-        inverse = b.map(lambda bits: levels / _magnitude(bits), largest)
-        # At 2**23 a float's last place is 1, so the sum is rounded, and its lowest byte is the result.
-        shift, factor = const(2**23 + levels + 1, "float32"), placeholder(4, "float32")
-        rounded = (bitcast(apply("fma", placeholder(i, "float32"), factor, shift), "int32") for i in range(4))
-        quarters = [cut.slice(axis + 1, i, 1) for i in range(4)]
-        _store(b, out.slice(axis + 2, 1, words), _word(*rounded), *quarters, inverse)
-        return View.whole(out.buffer, (*x.shape[:axis], blocks * (1 + words)))
+        padded = _padded(b, x, axis, blocks)
+        out = View.new("float32", padded.shape)
+        reads, writes = (tuple(part.access for part in _parts(own, axis, blocks)) for own in (padded, out))
+        terms = quantization.mixed([placeholder(i, "float32") for i in range(blocks.parts)])
+        loops = _parts(out, axis, blocks)[0].shape
+        b.add(Map(loops, reads, writes, len(loops), b.origin, tuple(Store((term,)) for term in terms)))
+        return out
+
+    return b.once(("mixed", x), make)
+
+
+def _quantized_weight(b: Builder, weight: View, summed: int, growth: int = 1) -> tuple[View, View]:
+    """Whole numbers as int32, and each column's scale, which also undoes the `growth` of the sums."""
+    largest = _largest(b, weight, range(weight.rank - 1 - summed, weight.rank - 1))
+    inverse = b.map(lambda bits: quantization.inverse_scale(bits, _WEIGHT_LEVELS), largest)
+    levels = b.map(lambda w, factor: cast(apply("rint", w * factor), "int32"), weight, inverse)
+    return levels, b.map(lambda bits: quantization.scale(bits, _WEIGHT_LEVELS * growth), largest)
+
+
+def _weight_blocks(b: Builder, levels: View, blocks: _Blocks, zero: int) -> View:
+    """Each block starts with the sum that makes up for the other factor's `zero`."""
+    axis, (number, parts, width) = levels.rank - 2, blocks
+    lead, columns = levels.shape[:axis], levels.shape[-1]
+    cut = b.reshape(levels, (*lead, number, parts // 4, 4, width, columns))
+    out = View.new("float32", (*lead, number, 1, 1, blocks.words, columns))
+    total = b.reduce("add", cut, range(axis + 1, axis + 4))
+    _store(b, out.slice(axis + 3, 0, 1), bitcast(placeholder(0, "int32") * -zero, "float32"), total)
+    quarters = [cut.slice(axis + 2, i, 1) for i in range(4)]
+    words = b.reshape(out.slice(axis + 3, 1, blocks.words - 1), quarters[0].shape)
+    _store(b, words, _word(*(placeholder(i, "int32") for i in range(4))), *quarters)
+    return View.whole(out.buffer, (*lead, number * blocks.words, columns))
+
+
+def _row_blocks(b: Builder, x: View, blocks: _Blocks, levels: int) -> View:
+    def make() -> View:
+        axis, rows = x.rank - 1, x.shape[:-1]
+        padded = _padded(b, x, axis, blocks)
+        first = _parts(padded if padded.strides[-1] == 1 else b.whole(padded), axis, blocks)[0]
+        out = View.new("float32", (*rows, blocks.number, blocks.words))
+        read, write = (view.transpose(range(x.rank)).access for view in (first, out))
+        b.add(Quantization(out.shape[:-1], (read,), (write,), x.rank, b.origin, blocks.parts, blocks.width, levels))
+        return View.whole(out.buffer, (*rows, blocks.number * blocks.words))
 
     return b.once(("blocks", x), make)
 
 
-def _cut(b: Builder, x: View, axis: int, blocks: int, words: int) -> View:
-    """With three axes in place of `axis`: the block, the byte of a word, and the word."""
-    x = b.pad(x, [(0, 4 * blocks * words - size if i == axis else 0) for i, size in enumerate(x.shape)])
-    return x.windows(axis, blocks, 4 * words, 4 * words).windows(axis + 1, 4, words, words)
+def _padded(b: Builder, x: View, axis: int, blocks: _Blocks) -> View:
+    return b.pad(x, [(0, math.prod(blocks) - size if i == axis else 0) for i, size in enumerate(x.shape)])
+
+
+def _parts(x: View, axis: int, blocks: _Blocks) -> list[View]:
+    """Each with two axes in place of `axis`: the block, and the term."""
+    number, parts, width = blocks
+    return [x.slice(axis, i * width, 1).windows(axis, number, parts * width, width) for i in range(parts)]
 
 
 def _largest(b: Builder, x: View, axes: Sequence[int]) -> View:
-    """The bits of the greatest magnitude. As integers, those of NaN exceed infinity's."""
-
     def make() -> View:
         out = View.new("int32", [1 if axis in axes else size for axis, size in enumerate(x.shape)])
-        store = Store((bitcast(placeholder(0, "float32"), "int32") & 0x7FFFFFFF,), "maximum")
+        store = Store((quantization.magnitude_bits(placeholder(0, "float32")),), "maximum")
         b.add(Map(x.shape, (x.access,), (out.broadcast(x.shape).access,), x.rank, b.origin, (store,)))
         return out
 
     return b.once(("largest", x, tuple(axes)), make)
 
 
-def _magnitude(bits: Expr) -> Expr:
-    return apply("maximum", bitcast(bits, "float32"), _TINY)
-
-
-def _scale(bits: Expr, levels: int) -> Expr:
-    return select(bitcast(bits, "float32") < math.inf, _magnitude(bits) * (1 / levels), math.nan)
-
-
-def _word(*terms: Expr) -> Expr:
-    return bitcast(functools.reduce(operator.or_, ((x & 255) << 8 * i for i, x in enumerate(terms))), "float32")
+def _word(*levels: Expr) -> Expr:
+    return quantization.word(*(level & 255 for level in levels))
 
 
 def _store(b: Builder, out: View, value: Expr, *operands: View) -> None:

@@ -99,11 +99,13 @@ def test_an_input_signature_converts_and_refuses_on_every_call(matched):
             function(np.ones((2, 2)), 1.0)
 
 
-def test_a_result_does_not_share_memory_with_an_array():
+@pytest.mark.parametrize("size", [64, 1 << 16])
+@pytest.mark.parametrize("offset", [0, 4])
+def test_a_result_does_not_share_memory_with_an_array(size, offset):
     function = ipu.optimize(lambda x: x)
-    memory = np.zeros(1024, "float32")
-    start = -memory.ctypes.data % 64 // 4  # TensorFlow borrows only aligned memory.
-    results = [function(memory[start : start + 64]) for _ in range(2)]
+    memory = np.zeros(size + 32, "float32")
+    start = -memory.ctypes.data % 64 // 4 + offset  # TensorFlow borrows only aligned memory.
+    results = [function(memory[start : start + size]) for _ in range(2)]
     memory += 1
     assert not np.any(results)
 

@@ -17,7 +17,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.data.ops import iterator_ops
 from tensorflow.python.distribute import device_util, distribute_lib
-from tensorflow.python.eager import context, core, def_function, execute
+from tensorflow.python.eager import cancellation, context, core, def_function, execute
 from tensorflow.python.framework import function_def_to_graph, op_def_registry, ops
 from tensorflow.python.ops import control_flow_ops, gen_array_ops, gen_resource_variable_ops, resource_variable_ops
 from tensorflow.python.saved_model import function_deserialization, save_context
@@ -56,11 +56,20 @@ HAS_FUNCTION_TYPES = TF_VERSION >= (2, 16)  # The workings of tf.function that d
 if HAS_FUNCTION_TYPES:
     from tensorflow.core.function import trace_type as trace_type
     from tensorflow.python.eager.polymorphic_function import atomic_function as atomic_function
+    from tensorflow.python.eager.polymorphic_function import concrete_function as concrete_function
     from tensorflow.python.eager.polymorphic_function import function_context as function_context
+    from tensorflow.python.eager.polymorphic_function import function_type_utils as function_type_utils
     from tensorflow.python.eager.polymorphic_function import polymorphic_function as polymorphic_function
 
 uses_onednn: Callable[[], bool] = _pywrap_util_port.IsMklEnabled
 nothing_records: Callable[[], bool] = pywrap_tfe.TFE_Py_TapeSetIsEmpty
+
+
+def eager_function_context() -> Any:
+    """What decides the trace of an eager call beside its arguments. Mostly that is nothing, and quick to tell."""
+    if ops.get_default_graph()._distribution_strategy_stack or save_context.in_save_context():
+        return function_context.make_function_context()
+    return None
 
 
 def is_watched(x: tf.Tensor) -> bool:
@@ -76,11 +85,21 @@ def record(name: str, y: tf.Tensor, operands: Sequence[tf.Tensor], backward: Cal
 def execute_unrecorded(op_type: str, inputs: list[tf.Tensor], attributes: Any, ctx: Any, device: str) -> tf.Tensor:
     """Runs a raw op eagerly, unseen by tapes: they would keep all of a custom op's inputs and outputs."""
     if execute.execute is execute.quick_execute:  # Otherwise op callbacks, such as check_numerics, are on.
-        try:
-            return pywrap_tfe.TFE_Py_Execute(ctx._context_handle, device, op_type, inputs, attributes, 1)[0]
-        except core._NotOkStatusException as error:
-            raise tf.errors.exception_type_from_error_code(error.code)(None, None, error.message) from None
+        return execute_plainly(op_type, inputs, attributes, ctx, device, 1)[0]
     return execute.execute(op_type, 1, inputs, attributes, ctx)[0]
+
+
+def execute_plainly(op_type: str, inputs: list[tf.Tensor], attributes: Any, ctx: Any, device: str, count: int) -> Any:
+    """The `count` outputs of a raw op, which neither tapes nor op callbacks see."""
+    try:
+        return pywrap_tfe.TFE_Py_Execute(ctx._context_handle, device, op_type, inputs, attributes, count)
+    except core._NotOkStatusException as error:
+        raise tf.errors.exception_type_from_error_code(error.code)(None, None, error.message) from None
+
+
+def nothing_intercepts() -> bool:
+    """Whether a function's call would go past no op callback and no cancellation manager."""
+    return execute.execute is execute.quick_execute and cancellation.context() is None
 
 
 def eager_constant(value: Any, dtype: int | None, ctx: Any) -> tf.Tensor:

@@ -6,17 +6,23 @@ through TensorFlow, and later ones straight to the trace that it chose.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
-from typing import Any, Callable, Hashable
+import weakref
+from typing import Any, Callable, Hashable, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tf_ipu_ops import compat
+from tf_ipu_ops.custom_ops.cpu.shortcut import Shortcut
 
 _MAX_SIGNATURES = 1024
 _RETRACING_WINDOW = 10
 """The number of calls that TensorFlow looks back on when it warns of frequent retracing."""
+_SMALL_ARRAY_BYTES = 1 << 15
+"""Copying one twice takes less than finding out whether once has done."""
 _HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 _SCALARS = (bool, int, float, str, bytes)
 
@@ -30,33 +36,53 @@ def function(python_function: Callable[..., Any], source: Any, **settings: Any) 
     return made
 
 
-class Function(compat.Function):
-    @compat.skip_autograph
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        traces = self.__dict__.get("_direct_traces") or self.__dict__.setdefault("_direct_traces", Traces())
-        return traces.call(self, args, kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_direct_traces"}
+def set_everywhere(wanted: bool) -> bool:
+    """Sets whether every `tf.function` and concrete function is called in this way. Returns the last setting."""
+    global _everywhere
+    before, _everywhere = _everywhere, wanted
+    for owner, stock, direct in _CALLS:
+        if owner.__call__ is (stock if wanted else direct):  # Another library's change must stay.
+            owner.__call__ = direct if wanted else stock
+    return before
 
 
 class Traces:
     """The trace that one `tf.function` runs for each kind of arguments. It does not keep that function alive."""
 
-    def __init__(self) -> None:
+    stock_call = staticmethod(compat.Function.__call__)
+
+    def __init__(self, function: Any = None) -> None:
+        self.owner = weakref.ref(function) if function is not None else lambda: None
         self._by_signature: dict[Hashable, _Trace | None] = {}
+        self._callees: dict[bytes, _Callee] = {}
         self._tracing_count = 0
         self._direct_calls = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    @classmethod
+    def as_method(cls) -> Callable[..., Any]:
+        """A `__call__` for functions that keep their traces themselves. AutoGraph takes it for TensorFlow's."""
+
+        @functools.wraps(cls.stock_call)
+        def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            traces = self.__dict__.get("_direct_traces")
+            if traces is None or traces.owner() is not self:  # A copy has traces of its own.
+                traces = self.__dict__["_direct_traces"] = cls(self)
+            return traces.call(self, args, kwargs)
+
+        return __call__
 
     @compat.skip_autograph
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ctx = compat.eager_context()
-        if not ctx.executing_eagerly() or function._run_functions_eagerly:
-            return compat.Function.__call__(function, *args, **kwargs)
+        if not ctx.executing_eagerly() or not self._runs_a_trace(function):
+            return self.stock_call(function, *args, **kwargs)
         arguments: _Arguments | None
         try:
             arguments = _Arguments(function, args, kwargs)
-            is_current = self._tracing_count == len(function._function_cache)  # A newer trace may fit better.
+            is_current = self._tracing_count == self._count(function)  # A newer trace may fit better.
             trace = self._by_signature.get(arguments.signature) if is_current else None
             inputs = trace.tensors(arguments.leaves, ctx) if trace else []
         except Exception:  # TensorFlow says what is wrong with the arguments, if anything is.
@@ -64,21 +90,87 @@ class Traces:
         if trace is None:
             return self._call_and_learn(function, args, kwargs, arguments)
         self._direct_calls += 1
-        return trace.run(inputs, ctx)
+        return trace.callee.run(inputs, ctx)
 
     def _call_and_learn(self, function: Any, args: Any, kwargs: Any, arguments: _Arguments | None) -> Any:
-        detector = compat.polymorphic_function._frequent_tracing_detector_manager
-        for _ in range(min(self._direct_calls, _RETRACING_WINDOW)):
-            detector.called_without_tracing(function._key_for_call_stats)
+        self._report(function, min(self._direct_calls, _RETRACING_WINDOW))
         self._direct_calls = 0
-        result = compat.Function.__call__(function, *args, **kwargs)
-        count = len(function._function_cache)
+        result = self.stock_call(function, *args, **kwargs)
+        count = self._count(function)
         if count != self._tracing_count or len(self._by_signature) >= _MAX_SIGNATURES:
             self._by_signature, self._tracing_count = {}, count
-        # A call that has changed its own arguments no longer tells which trace they had.
-        if arguments and arguments.signature not in self._by_signature and arguments.describes(function, args, kwargs):
-            self._by_signature[arguments.signature] = _Trace.find(function, args, kwargs, arguments.leaves)
+        if arguments and arguments.signature not in self._by_signature:
+            with contextlib.suppress(Exception):  # The call has been made, and later ones can go the same way.
+                # A call that has changed its own arguments no longer tells which trace they had.
+                if arguments.describes(function, args, kwargs):
+                    self._by_signature[arguments.signature] = None
+                    self._by_signature[arguments.signature] = self._find(function, args, kwargs, arguments.leaves)
         return result
+
+    def _find(self, function: Any, args: Any, kwargs: Any, leaves: list[Any]) -> _Trace | None:
+        """The trace that has just run, or None if its inputs were not `leaves`, as when a default is a tensor."""
+        concrete, inputs = self._match(function, args, kwargs)
+        if concrete is None or len(inputs) != len(leaves):
+            return None
+        conversions = []
+        for position, (leaf, tensor) in enumerate(zip(leaves, inputs)):
+            if leaf is not tensor:
+                if tf.is_tensor(leaf) or np.shape(leaf) != compat.shape_tuple(tensor):
+                    return None
+                conversions.append((position, compat.dtype_number(tensor)))
+        name = concrete._inference_function.name
+        return _Trace(self._callees.get(name) or self._callees.setdefault(name, _Callee(concrete)), conversions)
+
+    def _match(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, list[tf.Tensor]]:
+        """The concrete function that TensorFlow runs for these arguments, and the inputs that it makes of them."""
+        if function._function_captures.capture_types:
+            return None, []
+        bound = function._function_type.bind_with_defaults(args, kwargs, function._default_values)
+        concrete = function._get_concrete_function_garbage_collected(*bound.args, **bound.kwargs)
+        return concrete, concrete.function_type.unpack_inputs(concrete.function_type.bind(*bound.args, **bound.kwargs))
+
+    def _runs_a_trace(self, function: Any) -> bool:
+        return not function._run_functions_eagerly
+
+    def _count(self, function: Any) -> int:
+        return len(function._function_cache)
+
+    def _report(self, function: Any, direct_calls: int) -> None:
+        detector = compat.polymorphic_function._frequent_tracing_detector_manager
+        for _ in range(direct_calls):
+            detector.called_without_tracing(function._key_for_call_stats)
+
+
+class _ConcreteTraces(Traces):
+    """Of a concrete function, such as an export's signature, which is its own only trace."""
+
+    if compat.HAS_FUNCTION_TYPES:
+        stock_call = staticmethod(compat.concrete_function.ConcreteFunction.__call__)
+
+    def _match(self, function: Any, args: Any, kwargs: Any) -> tuple[Any, list[tf.Tensor]]:
+        bound = compat.function_type_utils.canonicalize_function_inputs(args, kwargs, function.function_type)
+        return weakref.proxy(function), function.function_type.unpack_inputs(bound)
+
+    def _runs_a_trace(self, function: Any) -> bool:
+        return type(function)._call_impl is compat.concrete_function.ConcreteFunction._call_impl
+
+    def _count(self, function: Any) -> int:
+        return 1
+
+    def _report(self, function: Any, direct_calls: int) -> None:
+        """It is never traced again."""
+
+
+class Function(compat.Function):
+    __call__ = Traces.as_method()
+
+
+_everywhere = False
+_CALLS: list[tuple[Any, Any, Any]] = []
+"""Each class that `set_everywhere` changes, with its own `__call__` and the direct one."""
+if compat.HAS_FUNCTION_TYPES:
+    _CALLS.append((compat.Function, Traces.stock_call, Function.__call__))
+    _CALLS.append((compat.concrete_function.ConcreteFunction, _ConcreteTraces.stock_call, _ConcreteTraces.as_method()))
 
 
 class _Arguments:
@@ -90,7 +182,7 @@ class _Arguments:
         self.leaves: list[Any] = []
         self._context = None
         self._scalars_are_data = _has_input_signature(function)
-        signature = [compat.function_context.make_function_context(), *map(self._describe, args)]
+        signature = [compat.eager_function_context(), *map(self._describe, args)]
         if kwargs:
             signature += [(name, self._describe(kwargs[name])) for name in _in_input_order(function, kwargs)]
         self.signature = tuple(signature)
@@ -126,7 +218,7 @@ def _has_input_signature(function: Any) -> bool:
     """`function.input_signature` is worked out on every use."""
     known = function.__dict__.get("_has_input_signature")
     if known is None:
-        known = function._has_input_signature = bool(function.input_signature)
+        known = function._has_input_signature = bool(getattr(function, "input_signature", None))
     return known
 
 
@@ -140,48 +232,54 @@ def _in_input_order(function: Any, kwargs: dict[str, Any]) -> list[str]:
     return first + sorted(kwargs.keys() - first)
 
 
-class _Trace:
-    def __init__(self, concrete: Any, conversions: list[tuple[int, int]]) -> None:
-        self._concrete = concrete
-        self._conversions = conversions
-        self._function = concrete._inference_function
-        self._type = self._function.function_type
-        self._output_count = len(self._type.flat_outputs)
-        self._explaining_errors = compat.atomic_function.InterpolateRuntimeError(self._function)
-        self._is_plain = not any(map(callable, concrete._captured_inputs)) and not any(
-            output.dtype.as_datatype_enum in _HANDLES for output in self._type.flat_outputs
-        )
-
-    @classmethod
-    def find(cls, function: Any, args: Any, kwargs: Any, leaves: list[Any]) -> _Trace | None:
-        """The trace that has just run, or None if its inputs were not `leaves`, as when a default is a tensor."""
-        if function._function_captures.capture_types:
-            return None
-        bound = function._function_type.bind_with_defaults(args, kwargs, function._default_values)
-        concrete = function._get_concrete_function_garbage_collected(*bound.args, **bound.kwargs)
-        inputs = concrete.function_type.unpack_inputs(concrete.function_type.bind(*bound.args, **bound.kwargs))
-        if len(inputs) != len(leaves):
-            return None
-        conversions = []
-        for position, (leaf, tensor) in enumerate(zip(leaves, inputs)):
-            if leaf is not tensor:
-                if tf.is_tensor(leaf) or np.shape(leaf) != compat.shape_tuple(tensor):
-                    return None
-                conversions.append((position, compat.dtype_number(tensor)))
-        return cls(concrete, conversions)
+class _Trace(NamedTuple):
+    callee: _Callee
+    conversions: list[tuple[int, int]]
+    """The position of each leaf that is no tensor yet, and the dtype that it is to have."""
 
     def tensors(self, leaves: list[Any], ctx: Any) -> list[tf.Tensor]:
-        for position, dtype in self._conversions:
-            leaf = leaves[position]
-            # A tensor would share the array's memory, which its owner may go on to change.
-            leaves[position] = compat.eager_constant(leaf.copy() if type(leaf) is np.ndarray else leaf, dtype, ctx)
+        for position, dtype in self.conversions:
+            leaves[position] = _tensor(leaves[position], dtype, ctx)
         return leaves
 
+
+def _tensor(leaf: Any, dtype: int, ctx: Any) -> tf.Tensor:
+    """It must not share an array's memory, which the owner may go on to change. TensorFlow copies only some arrays."""
+    if type(leaf) is not np.ndarray:
+        return compat.eager_constant(leaf, dtype, ctx)
+    if leaf.nbytes > _SMALL_ARRAY_BYTES and leaf.dtype.kind in "biuf" and not ctx.device_name:
+        tensor = compat.eager_constant(leaf, dtype, ctx)
+        if not np.may_share_memory(leaf, tensor._numpy()):
+            return tensor
+    return compat.eager_constant(leaf.copy(), dtype, ctx)
+
+
+class _Callee:
+    """Runs a concrete function on its flat inputs."""
+
+    def __init__(self, concrete: Any) -> None:
+        self._concrete = concrete
+        self._function = concrete._inference_function
+        self._type = self._function.function_type
+        self._captures = list(concrete._captured_inputs)
+        self._explaining_errors = compat.atomic_function.InterpolateRuntimeError(self._function)
+        self._output_types = [output.dtype.as_datatype_enum for output in self._type.flat_outputs]
+        has_tensors = all(type(x) is compat.EagerTensor for x in self._captures)
+        self._is_plain = has_tensors and not any(dtype in _HANDLES for dtype in self._output_types)
+        self._shortcut = Shortcut(self._function.name, self._output_types)
+
     def run(self, inputs: list[tf.Tensor], ctx: Any) -> Any:
-        if not (self._is_plain and compat.nothing_records()):
-            return self._concrete._call_flat(inputs, self._concrete.captured_inputs)
+        if self._is_plain and compat.nothing_records() and self._has_its_captures():
+            return self._type.pack_output(self._shortcut.call(inputs, ctx, self._call))
+        return self._concrete._call_flat(inputs, self._concrete.captured_inputs)
+
+    def _call(self, inputs: list[tf.Tensor], ctx: Any) -> Any:
         with self._explaining_errors:
-            outputs = ctx.call_function(
-                self._function.name, inputs + self._concrete._captured_inputs, self._output_count
-            )
-        return self._type.pack_output(outputs)
+            return ctx.call_function(self._function.name, inputs + self._captures, len(self._output_types))
+
+    def _has_its_captures(self) -> bool:
+        """A concrete function can be given others. Comparing the lists touches no item that is the same object."""
+        try:
+            return bool(self._concrete._captured_inputs == self._captures)
+        except Exception:  # Tensors compare element by element, if they can.
+            return False

@@ -1,11 +1,11 @@
-"""Turns on and off, for the whole process, both the pass and the quick ways through Keras's calls."""
+"""Turns on and off, for the whole process, the pass and the quick ways through functions' and Keras's calls."""
 
 from __future__ import annotations
 
 import contextlib
 from typing import Any, Iterator
 
-from tf_ipu_ops import grappler, keras_calls
+from tf_ipu_ops import direct_call, grappler, keras_calls
 
 
 def enable(**options: Any) -> None:
@@ -15,12 +15,14 @@ def enable(**options: Any) -> None:
         **options: `fuse`, `inplace`, `patterns`, `inplace_priorities`, `precision`, `keep_float32` and `keras`.
     """
     grappler.enable(**options)
+    direct_call.set_everywhere(True)
     keras_calls.set_everywhere(options.get("keras", True))
 
 
 def disable() -> None:
     """Undoes `enable`. A function that has already run keeps the form that it had."""
     grappler.disable()
+    direct_call.set_everywhere(False)
     keras_calls.set_everywhere(False)
 
 
@@ -28,8 +30,10 @@ def disable() -> None:
 def enabled(**options: Any) -> Iterator[None]:
     """`enable` for the length of a `with` block."""
     with grappler.enabled(**options):
+        was_direct = direct_call.set_everywhere(True)
         before = keras_calls.set_everywhere(options.get("keras", True))
         try:
             yield
         finally:
             keras_calls.set_everywhere(before)
+            direct_call.set_everywhere(was_direct)

@@ -65,7 +65,7 @@ void RunKernels(int threads) {
         Wave wave;
         wave.phases.push_back(Reversal(kRows, 1 + (call + n * 5) % 24, n % 2, 1 - n % 2));
         wave.phases.push_back(Reversal(kRows, 1 + (caller + n) % 3, 2 + n % 2, 3 - n % 2));
-        Check(RunWave(plan, wave, nullptr, bases.data(), team).ok(), "a wave runs");
+        Check(SizedWave(plan, wave, nullptr).Run(bases.data(), team).ok(), "a wave runs");
         if ((call + n) % 16 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));  // Its helpers leave.
       }
       for (int64_t row = 0; row < kRows; ++row) {

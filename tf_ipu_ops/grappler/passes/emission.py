@@ -17,6 +17,7 @@ from tf_ipu_ops.grappler.record import Deferred, KernelReport, Record
 from tf_ipu_ops.ir import sizes
 
 _SUMS = ("Add", "AddV2", "AddN", "Sub")
+_IDLE = ("_Arg", "_Retval", "Const", "NoOp")
 
 
 def compile_kernels(graph: Graph, options: Options, record: Record) -> None:
@@ -37,10 +38,27 @@ def compile_kernels(graph: Graph, options: Options, record: Record) -> None:
             "original": attribute_value(_original(node, graph).SerializeToString()),
             "description": attribute_value(description),
         }
+        if len(nodes) == 1:
+            node.attributes.update(_as_whole_function(node, graph, record.function))
         program = node.program
         record.narrowed.update(program.narrowed)
         figures = len(program.schedules[0].phases), _bytes_saved(node), program.packed_bytes
         record.kernels.append(KernelReport(node.name, members, sources, *figures, Deferred(program.text)))
+
+
+def _as_whole_function(kernel: KernelNode, graph: Graph, function: str) -> dict[str, attr_value_pb2.AttrValue]:
+    """If the function does nothing but run `kernel`, the attributes with which the shim can take a shortcut to it."""
+    if kernel.overwrites or not all(node is kernel or (node.op in _IDLE and node.on_host) for node in graph):
+        return {}
+    results = {node.attribute("index"): node.inputs[0] for node in graph if node.op == "_Retval"}
+    if any(x.node is not kernel for x in results.values()):
+        return {}
+    sources = [x.node.attribute("index") if x.node.op == "_Arg" else -1 for x in kernel.inputs]
+    return {
+        "function": attribute_value(function.encode()),
+        "sources": attr_value_pb2.AttrValue(list={"i": sources}),
+        "results": attr_value_pb2.AttrValue(list={"i": [results[i].index for i in range(len(results))]}),
+    }
 
 
 def proven_shapes(tensors: Sequence[Output]) -> attr_value_pb2.AttrValue:

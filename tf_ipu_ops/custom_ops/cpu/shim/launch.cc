@@ -53,10 +53,27 @@ int64_t DivideDown(int64_t a, int64_t b) { return b <= 0 ? 0 : a / b - (a % b < 
 
 }  // namespace
 
-Launch::Launch(const Plan& plan, tf::OpKernelContext* context, absl::Span<tf::Tensor* const> variables,
+// All that follows from the sizes alone.
+struct SizedSchedule {
+  // `bound` are the symbols that the arguments give. `symbols` goes on with the schedule's own.
+  SizedSchedule(const Plan& plan, const Schedule& schedule, absl::Span<const int64_t> bound, const int64_t* symbols)
+      : schedule(schedule), bound(bound.begin(), bound.end()), is_parallel(Evaluate(schedule.parallel, symbols) > 0) {
+    slot_sizes.reserve(schedule.slots.size()), waves.reserve(schedule.waves.size());
+    for (const Slot& slot : schedule.slots) slot_sizes.push_back(Evaluate(slot.size, symbols));
+    for (const Wave& wave : schedule.waves) waves.emplace_back(plan, wave, symbols);
+  }
+
+  const Schedule& schedule;
+  const std::vector<int64_t> bound;
+  const bool is_parallel;
+  std::vector<int64_t> slot_sizes;
+  std::vector<SizedWave> waves;
+};
+
+Launch::Launch(const Plan& plan, tf::OpKernelContext* context, Input input, absl::Span<tf::Tensor* const> variables,
                absl::Span<const bool> sparse)
     : plan_(plan), context_(context), sparse_(sparse) {
-  for (size_t i = 0; i < plan.inputs.size(); ++i) arguments_.push_back(&context->input(i));
+  for (size_t i = 0; i < plan.inputs.size(); ++i) arguments_.push_back(&input(i));
   arguments_.insert(arguments_.end(), variables.begin(), variables.end());
 }
 
@@ -93,8 +110,8 @@ bool Launch::Holds(const std::vector<Size>& conditions) const {
   return std::all_of(conditions.begin(), conditions.end(), [&](const Size& size) { return Value(size) >= 0; });
 }
 
-tf::thread::ThreadPool* Launch::Pool(const Schedule& schedule) const {
-  return Value(schedule.parallel) > 0 ? context_->device()->tensorflow_cpu_worker_threads()->workers : nullptr;
+tf::thread::ThreadPool* Launch::Pool(const SizedSchedule& sized) const {
+  return sized.is_parallel ? context_->device()->tensorflow_cpu_worker_threads()->workers : nullptr;
 }
 
 // All choices depend on the sizes and the thread count alone, so sums are combined in the same order on every run.
@@ -114,12 +131,25 @@ void Launch::ReleaseOutdated() const {
   if (!outdated.empty()) Keeper::Release(outdated);
 }
 
-absl::Status Launch::Run(bool* accepted) {
+std::shared_ptr<const SizedSchedule> Launch::Recall() {
+  std::unique_lock lock(plan_.mutex);
+  std::shared_ptr<const SizedSchedule> sized = plan_.latest;
+  lock.unlock();
+  if (sized && absl::c_equal(sized->bound, symbols_)) return sized;
+  const size_t bound = symbols_.size();
   const Schedule& schedule = ChooseSchedule();
+  const auto made =
+      std::make_shared<SizedSchedule>(plan_, schedule, absl::MakeSpan(symbols_.data(), bound), symbols_.data());
+  lock.lock();
+  return plan_.latest = made;
+}
+
+absl::Status Launch::Run(bool* accepted) {
+  const std::shared_ptr<const SizedSchedule> sized = Recall();
   ReleaseOutdated();
   tf::port::ScopedFlushDenormal flush;
-  Team team(Pool(schedule));
-  return Execute(schedule, arguments_, team, tensors_, accepted);
+  Team team(Pool(*sized));
+  return Execute(*sized, arguments_, team, tensors_, accepted);
 }
 
 char* Launch::FixedBase(const Slot& slot, const tf::Tensor& arena) const {
@@ -127,8 +157,9 @@ char* Launch::FixedBase(const Slot& slot, const tf::Tensor& arena) const {
   return slot.place == Place::CONSTANT ? const_cast<char*>(plan_.image.get()) + slot.source : nullptr;
 }
 
-absl::Status Launch::Execute(const Schedule& schedule, Arguments arguments, Team& team, Tensors& tensors,
+absl::Status Launch::Execute(const SizedSchedule& sized, Arguments arguments, Team& team, Tensors& tensors,
                              bool* accepted) {
+  const Schedule& schedule = sized.schedule;
   tf::Tensor arena;
   if (schedule.arena_bytes) TF_RETURN_IF_ERROR(context_->allocate_temp(tf::DT_UINT8, {schedule.arena_bytes}, &arena));
   absl::InlinedVector<char*, 8> bases(schedule.slots.size());
@@ -139,12 +170,13 @@ absl::Status Launch::Execute(const Schedule& schedule, Arguments arguments, Team
     bases[i] = is_given ? static_cast<char*>(arguments[slot.source]->data()) : FixedBase(slot, arena);
   }
   *accepted = true;
-  for (const Wave& wave : schedule.waves) {
+  for (const SizedWave& sized_wave : sized.waves) {
+    const Wave& wave = sized_wave.wave();
     for (int64_t slot : wave.allocate) {
-      TF_RETURN_IF_ERROR(Allocate(schedule, slot, tensors));
+      TF_RETURN_IF_ERROR(Allocate(sized, slot, tensors));
       bases[slot] = static_cast<char*>(tensors[slot].data());
     }
-    TF_RETURN_IF_ERROR(RunWave(plan_, wave, symbols_.data(), bases.data(), team));
+    TF_RETURN_IF_ERROR(sized_wave.Run(bases.data(), team));
     for (int64_t slot : wave.checks) *accepted &= *bases[slot] == 0;
     if (!*accepted) break;
     for (int64_t slot : wave.release) tensors[slot] = tf::Tensor();
@@ -153,14 +185,15 @@ absl::Status Launch::Execute(const Schedule& schedule, Arguments arguments, Team
 }
 
 // An argument's memory is taken over only if nothing else refers to it.
-absl::Status Launch::Allocate(const Schedule& schedule, int64_t index, Tensors& tensors) {
+absl::Status Launch::Allocate(const SizedSchedule& sized, int64_t index, Tensors& tensors) {
+  const Schedule& schedule = sized.schedule;
   const Slot& slot = schedule.slots[index];
   const auto dtype = static_cast<tf::DataType>(slot.dtype);
   const int64_t inputs = plan_.inputs.size(), source = slot.source;
   tf::Tensor& tensor = tensors[index];
   if (slot.place == Place::PREPARED) return Prepare(source, &tensor);
   tf::TensorShape shape;
-  TF_RETURN_IF_ERROR(shape.AddDimWithStatus(Value(slot.size)));
+  TF_RETURN_IF_ERROR(shape.AddDimWithStatus(sized.slot_sizes[index]));
   if (source >= 0 && schedule.slots[source].place == Place::ALLOCATED) {
     tensor = tensors[source];
   } else if (source >= 0 && source < inputs) {
@@ -186,14 +219,26 @@ absl::Status Launch::Prepare(int64_t number, tf::Tensor* result) {
   }
   const auto make = [&](tf::Tensor* made) {
     Tensors tensors;
-    Team team(Pool(preparation.schedule));
+    const SizedSchedule sized(plan_, preparation.schedule, {}, symbols_.data());
+    Team team(Pool(sized));
     bool accepted;
-    TF_RETURN_IF_ERROR(Execute(preparation.schedule, sources, team, tensors, &accepted));
+    TF_RETURN_IF_ERROR(Execute(sized, sources, team, tensors, &accepted));
     *made = tensors[sources.size()];
     return absl::OkStatus();
   };
   if (!can_keep) plan_.keepers[number]->Drop();
   return can_keep ? plan_.keepers[number]->Get(key, sources, make, result) : make(result);
+}
+
+void Launch::Assign(absl::Span<tf::Tensor* const> variables) const {
+  for (size_t i = 0; i < plan_.assigned.size(); ++i) {
+    tf::Tensor& variable = *variables[i];
+    if (plan_.assigned[i] >= 0) variable = View(plan_.assigned[i], variable.shape());
+  }
+}
+
+tf::Tensor Launch::Output(int64_t number) const {
+  return View(plan_.outputs[number].slot, Shape(plan_.outputs[number].shape));
 }
 
 tf::TensorShape Launch::Shape(const std::vector<Size>& sizes) const {

@@ -7,18 +7,31 @@
 
 namespace ipu {
 
+// Gives an op's inputs by their numbers.
+struct Inputs {
+  tensorflow::OpKernelContext* context;
+  const tensorflow::Tensor& operator()(int number) const { return context->input(number); }
+};
+
 class Launch {
  public:
+  using Input = absl::FunctionRef<const tensorflow::Tensor&(int)>;
+
+  // `input` gives the plan's inputs. If the plan overwrites one, they must be those of `context`.
   // `variables` are the tensors of the plan's variables, which the caller has locked. Those that are
   // `sparse` may be changed in place while others refer to them.
-  Launch(const Plan& plan, tensorflow::OpKernelContext* context, absl::Span<tensorflow::Tensor* const> variables,
-         absl::Span<const bool> sparse = {});
+  Launch(const Plan& plan, tensorflow::OpKernelContext* context, Input input,
+         absl::Span<tensorflow::Tensor* const> variables = {}, absl::Span<const bool> sparse = {});
 
   // Whether the arguments are of the types, shapes and values that the plan was made for.
   bool Bind();
 
   // Sets `*accepted` to false, having changed no argument, if one of the plan's checks fails.
   absl::Status Run(bool* accepted);
+
+  // After a run that was accepted, these give the variables their new values, and hand out the results.
+  void Assign(absl::Span<tensorflow::Tensor* const> variables) const;
+  tensorflow::Tensor Output(int64_t number) const;
 
   tensorflow::Tensor View(int64_t slot, const tensorflow::TensorShape& shape) const;
   tensorflow::TensorShape Shape(const std::vector<Size>& sizes) const;
@@ -37,10 +50,11 @@ class Launch {
   char* FixedBase(const Slot& slot, const tensorflow::Tensor& arena) const;
   void Define(const std::vector<Definition>& definitions);
   bool Holds(const std::vector<Size>& conditions) const;
-  absl::Status Execute(const Schedule& schedule, Arguments arguments, Team& team, Tensors& tensors, bool* accepted);
-  absl::Status Allocate(const Schedule& schedule, int64_t slot, Tensors& tensors);
+  std::shared_ptr<const SizedSchedule> Recall();
+  absl::Status Execute(const SizedSchedule& sized, Arguments arguments, Team& team, Tensors& tensors, bool* accepted);
+  absl::Status Allocate(const SizedSchedule& sized, int64_t slot, Tensors& tensors);
   absl::Status Prepare(int64_t number, tensorflow::Tensor* result);
-  tensorflow::thread::ThreadPool* Pool(const Schedule& schedule) const;
+  tensorflow::thread::ThreadPool* Pool(const SizedSchedule& sized) const;
 
   const Plan& plan_;
   tensorflow::OpKernelContext* const context_;

@@ -2,13 +2,14 @@
 #include <algorithm>
 #include <optional>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
 #include "hook.h"
 #include "launch.h"
 #include "original.h"
 #include "planned_op.h"
-#include "tally.h"
+#include "shortcut.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "variables.h"
 
@@ -36,7 +37,7 @@ class ElementwiseOp : public PlannedOp {
     OP_REQUIRES_OK(context, TensorShape::BuildTensorShape(sizes, &shape));
     if (shape.num_elements() == 0) return context->set_output(0, Tensor(output_type(0), shape));
 
-    Launch launch(plan_, context, {});
+    Launch launch(plan_, context, Inputs{context});
     bool accepted = plan_.variables.empty() && launch.Bind() &&
                     launch.Shape(plan_.outputs[0].shape).num_elements() == shape.num_elements();
     if (accepted) OP_REQUIRES_OK(context, launch.Run(&accepted));
@@ -57,38 +58,28 @@ std::string TensorJson(const Tensor& tensor) {
                       "],[", absl::StrJoin(values, ","), "]]");
 }
 
-// A check can fail late, after most of the plan's work. So a plan whose checks keep failing is tried ever more rarely.
-class Backoff {
- public:
-  bool ShouldSkip() const {
-    const int64_t failures = failures_;
-    const bool is_power_of_two = (failures & (failures - 1)) == 0;
-    return failures > kPatience && !is_power_of_two && failures % kLongestPause != 0;
-  }
-  void Fail() { ++failures_; }
-  void Succeed() {
-    if (failures_) failures_ = 0;
-  }
-
- private:
-  static constexpr int64_t kPatience = 4, kLongestPause = 64;
-  std::atomic<int64_t> failures_{0};
-};
-
 // A region of a graph. Arguments that the plan was not made for go to the nodes that it replaced,
 // which give TensorFlow's own result, or its own error under the user's node name.
 class RegionOp : public PlannedOp {
  public:
   explicit RegionOp(OpKernelConstruction* construction) : PlannedOp(construction) {
-    int64_t tally;
-    OP_REQUIRES_OK(construction, construction->GetAttr("tally", &tally));
-    tally_ = Tally::Get(tally);
+    region_->plan = shared_plan_;
+    region_->tally = Tally::Of(def());
+    OP_REQUIRES_OK(construction, construction->GetAttr("function", &region_->function));
+    OP_REQUIRES_OK(construction, construction->GetAttr("sources", &region_->sources));
+    OP_REQUIRES_OK(construction, construction->GetAttr("results", &region_->results));
+    const auto is_output = [&](int64_t number) { return number >= 0 && number < num_outputs(); };
+    const bool fits =
+        static_cast<int>(region_->sources.size()) == num_inputs() && absl::c_all_of(region_->results, is_output);
+    OP_REQUIRES(construction, fits || region_->function.empty(),
+                absl::InvalidArgumentError("`sources` and `results` were made for other operands."));
   }
 
   void Compute(OpKernelContext* context) override {
     Refusal refusal;
     OP_REQUIRES_OK(context, RunPlan(context, &refusal));
-    if (refusal.cause) OP_REQUIRES_OK(context, FallBack(context, refusal));
+    if (!refusal.cause) return OfferShortcut(region_, context);
+    OP_REQUIRES_OK(context, FallBack(context, refusal));
   }
 
  private:
@@ -99,30 +90,25 @@ class RegionOp : public PlannedOp {
 
   absl::Status RunPlan(OpKernelContext* context, Refusal* refusal) {
     LockedVariables variables;
-    if (!variables.Lock(context, plan_, [&](int i) -> const Tensor& { return context->input(i); })) {
+    if (!variables.Lock(context, plan_, Inputs{context})) {
       refusal->cause = Cause::kVariables;
       return absl::OkStatus();
     }
-    Launch launch(plan_, context, variables.tensors, variables.sparse);
+    Launch launch(plan_, context, Inputs{context}, variables.tensors, variables.sparse);
     if (!launch.Bind()) {
       refusal->cause = Cause::kArguments;
       if (!has_told_arguments_) refusal->arguments = ArgumentsJson(context, variables.tensors);
       return absl::OkStatus();
     }
     bool accepted = false;
-    if (!backoff_.ShouldSkip()) TF_RETURN_IF_ERROR(launch.Run(&accepted));
+    if (!region_->backoff.ShouldSkip()) TF_RETURN_IF_ERROR(launch.Run(&accepted));
     if (!accepted) {
       refusal->cause = Cause::kCheck;
       return absl::OkStatus();
     }
-    backoff_.Succeed();
-    for (size_t i = 0; i < plan_.assigned.size(); ++i) {
-      Tensor& variable = *variables.tensors[i];
-      if (plan_.assigned[i] >= 0) variable = launch.View(plan_.assigned[i], variable.shape());
-    }
-    for (int i = 0; i < num_outputs(); ++i) {
-      context->set_output(i, launch.View(plan_.outputs[i].slot, launch.Shape(plan_.outputs[i].shape)));
-    }
+    region_->backoff.Succeed();
+    launch.Assign(variables.tensors);
+    for (int i = 0; i < num_outputs(); ++i) context->set_output(i, launch.Output(i));
     return absl::OkStatus();
   }
 
@@ -138,19 +124,18 @@ class RegionOp : public PlannedOp {
   absl::Status FallBack(OpKernelContext* context, const Refusal& refusal) {
     const absl::Status status = (refusal.cause == Cause::kCheck ? faithful_ : rewritten_).Run(context);
     const Cause cause = status.ok() ? *refusal.cause : Cause::kError;
-    const bool keeps_on = tally_->CountFallback(context->step_id(), name(), cause, [&] {
+    const bool keeps_on = region_->tally->CountFallback(context->step_id(), name(), cause, [&] {
       return absl::StrCat("[", GetNodeAttrString(def(), "description"), ",[", refusal.arguments, "],\"",
                           absl::BytesToHexString(status.message()), "\"]");
     });
     if (cause == Cause::kArguments) has_told_arguments_ = true;
-    if (cause == Cause::kCheck) backoff_.Fail();
-    if (keeps_on) WarnOfFallbacks(tally_->ToJson());
+    if (cause == Cause::kCheck) region_->backoff.Fail();
+    if (keeps_on) WarnOfFallbacks(region_->tally->ToJson());
     return status;
   }
 
   Original rewritten_{Original::Grappler::kAsConfigured}, faithful_{Original::Grappler::kOff};
-  Backoff backoff_;
-  std::shared_ptr<Tally> tally_;
+  const std::shared_ptr<Region> region_ = std::make_shared<Region>();
   std::atomic<bool> has_told_arguments_{false};
 };
 
@@ -200,6 +185,9 @@ REGISTER_KERNEL_BUILDER(Name("IpuElementwise").Device(DEVICE_CPU), ElementwiseOp
       .Attr("description: string = 'null'")                        \
       .Attr("config: string = ''")                                 \
       .Attr("tally: int = 0")                                      \
+      .Attr("function: string = ''")                               \
+      .Attr("sources: list(int) = []")                             \
+      .Attr("results: list(int) = []")                             \
       .SetShapeFn(DeclaredShapes)
 
 // It is stateful whatever it holds, so that Grappler never runs a loop in order to fold it.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -13,11 +14,15 @@
 namespace ipu {
 
 class Keeper;
+struct SizedSchedule;
 
 struct Plan : PlanRecord {
   int64_t id = 0;                                // The last word of its seal.
   std::shared_ptr<const char> image;             // Unmapped with the plan.
   std::vector<std::shared_ptr<Keeper>> keepers;  // One for each preparation.
+
+  mutable std::mutex mutex;
+  mutable std::shared_ptr<const SizedSchedule> latest;  // Most calls have the sizes of the one before.
 };
 
 // A plan holds code, so only the process that wrote it may run it. It ends in a digest keyed by this

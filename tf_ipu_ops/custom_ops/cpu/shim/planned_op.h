@@ -11,7 +11,7 @@ class PlannedOp : public tensorflow::OpKernel {
   explicit PlannedOp(tensorflow::OpKernelConstruction* construction) : tensorflow::OpKernel(construction) {
     std::string sealed;
     OP_REQUIRES_OK(construction, construction->GetAttr("kernel", &sealed));
-    OP_REQUIRES_OK(construction, ParsePlan(sealed, &plan_));
+    OP_REQUIRES_OK(construction, ParsePlan(sealed, shared_plan_.get()));
     bool fits = static_cast<size_t>(num_inputs()) == plan_.inputs.size() + plan_.variables.size() &&
                 static_cast<size_t>(num_outputs()) == plan_.outputs.size();
     for (int i = 0; fits && i < num_outputs(); ++i) fits = output_type(i) == plan_.outputs[i].dtype;
@@ -22,7 +22,8 @@ class PlannedOp : public tensorflow::OpKernel {
   const Plan& plan() const { return plan_; }
 
  protected:
-  Plan plan_;
+  const std::shared_ptr<Plan> shared_plan_ = std::make_shared<Plan>();
+  const Plan& plan_ = *shared_plan_;
 };
 
 }  // namespace ipu

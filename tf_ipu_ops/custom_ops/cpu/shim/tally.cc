@@ -25,17 +25,13 @@ std::atomic<int64_t> fallback_runs{0};
 
 class CountCallOp : public OpKernel {
  public:
-  explicit CountCallOp(OpKernelConstruction* construction) : OpKernel(construction) {
-    int64_t number;
-    OP_REQUIRES_OK(construction, construction->GetAttr("tally", &number));
-    tally_ = Tally::Get(number);
-  }
+  using OpKernel::OpKernel;
 
   void Compute(OpKernelContext*) override { tally_->CountCall(); }
   bool IsExpensive() override { return false; }
 
  private:
-  std::shared_ptr<Tally> tally_;
+  const std::shared_ptr<Tally> tally_ = Tally::Of(def());
 };
 
 REGISTER_OP("IpuCountCall").Attr("tally: int").SetIsStateful().SetShapeFn(shape_inference::NoOutputs);
@@ -54,6 +50,8 @@ std::shared_ptr<Tally> Tally::Get(int64_t number) {
   tallies.by_number[number] = made;
   return made;
 }
+
+std::shared_ptr<Tally> Tally::Of(const NodeDef& node) { return Get(node.attr().at("tally").i()); }
 
 bool Tally::CountFallback(int64_t step, const std::string& kernel, Cause cause,
                           absl::FunctionRef<std::string()> evidence) {

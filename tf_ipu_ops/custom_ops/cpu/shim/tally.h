@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
+#include "tensorflow/core/framework/node_def.pb.h"
 
 namespace ipu {
 
@@ -21,6 +22,8 @@ class Tally {
  public:
   // The tally of that number, which lives as long as an op or Python holds it.
   static std::shared_ptr<Tally> Get(int64_t number);
+  // The one that a node's `tally` attribute numbers.
+  static std::shared_ptr<Tally> Of(const tensorflow::NodeDef& node);
 
   void CountCall() { ++calls_; }
 

@@ -189,33 +189,33 @@ Stopwatch& stopwatch = *new Stopwatch;
 
 }  // namespace
 
-absl::Status RunWave(const Plan& plan, const Wave& wave, const int64_t* symbols, char* const* bases, Team& team) {
-  absl::InlinedVector<SizedPhase, 2> phases;
-  absl::InlinedVector<int64_t, 8> counts;
-  phases.reserve(wave.phases.size());
-  for (const Phase& phase : wave.phases) counts.push_back(phases.emplace_back(plan, phase, symbols).chunks());
+SizedWave::SizedWave(const Plan& plan, const Wave& wave, const int64_t* symbols) : plan_(plan), wave_(wave) {
+  phases_.reserve(wave.phases.size());
+  for (const Phase& phase : wave.phases) counts_.push_back(phases_.emplace_back(plan, phase, symbols).chunks());
+}
+
+SizedWave::SizedWave(SizedWave&&) = default;
+SizedWave::~SizedWave() = default;
+
+absl::Status SizedWave::Run(char* const* bases, Team& team) const {
   std::atomic<bool> out_of_memory{false};
   const auto job = [&](int64_t phase, int64_t chunk) {
-    if (!phases[phase].RunChunk(chunk, bases)) out_of_memory = true;
+    if (!phases_[phase].RunChunk(chunk, bases)) out_of_memory = true;
   };
-  stopwatch.on ? stopwatch.Run(plan, wave, team, phases, counts, job) : team.Run(counts, job);
+  stopwatch.on ? stopwatch.Run(plan_, wave_, team, phases_, counts_, job) : team.Run(counts_, job);
   return ScratchStatus(!out_of_memory);
 }
 
-RepeatedWave::RepeatedWave(const Plan& plan, const Wave& wave, const int64_t* symbols) {
+RepeatedWave::RepeatedWave(const Plan& plan, const Wave& wave, const int64_t* symbols)
+    : SizedWave(plan, wave, symbols) {
   int64_t blocks = 0;
-  phases_.reserve(wave.phases.size());
-  for (const Phase& phase : wave.phases) {
-    const SizedPhase& sized = phases_.emplace_back(plan, phase, symbols);
-    chunks_ += counts_.emplace_back(sized.chunks());
-    blocks += sized.most_blocks() - 1;
-    scratch_bytes_ = std::max(scratch_bytes_, sized.scratch_bytes());
+  for (const SizedPhase& phase : phases_) {
+    chunks_ += phase.chunks();
+    blocks += phase.most_blocks() - 1;
+    scratch_bytes_ = std::max(scratch_bytes_, phase.scratch_bytes());
   }
   if (blocks <= kMostListedBlocks) ListCalls();
 }
-
-RepeatedWave::RepeatedWave(RepeatedWave&&) = default;
-RepeatedWave::~RepeatedWave() = default;
 
 void RepeatedWave::ListCalls() {
   const auto list = [&](const char* code, auto addresses, const int64_t* parameters, const SizedPhase::Block& block) {

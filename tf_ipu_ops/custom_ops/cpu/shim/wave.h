@@ -6,17 +6,31 @@
 
 namespace ipu {
 
-// `bases` has the address of each slot.
-absl::Status RunWave(const Plan& plan, const Wave& wave, const int64_t* symbols, char* const* bases, Team& team);
-
 class SizedPhase;
 
-// A wave that runs many times with the same sizes. If it is small, its calls are listed once and for all.
-class RepeatedWave {
+// A wave with its sizes evaluated. Several calls may run it at once.
+class SizedWave {
+ public:
+  SizedWave(const Plan& plan, const Wave& wave, const int64_t* symbols);
+  SizedWave(SizedWave&&);
+  ~SizedWave();
+
+  const Wave& wave() const { return wave_; }
+
+  // `bases` has the address of each slot.
+  absl::Status Run(char* const* bases, Team& team) const;
+
+ protected:
+  const Plan& plan_;
+  const Wave& wave_;
+  std::vector<SizedPhase> phases_;
+  absl::InlinedVector<int64_t, 2> counts_;
+};
+
+// A wave that one caller runs many times. If it is small, its calls are listed once and for all.
+class RepeatedWave : private SizedWave {
  public:
   RepeatedWave(const Plan& plan, const Wave& wave, const int64_t* symbols);
-  RepeatedWave(RepeatedWave&&);
-  ~RepeatedWave();
 
   absl::Status Run(char* const* bases, Team& team);
 
@@ -30,8 +44,6 @@ class RepeatedWave {
 
   void ListCalls();
 
-  std::vector<SizedPhase> phases_;
-  std::vector<int64_t> counts_;
   int64_t chunks_ = 0, scratch_bytes_ = 0;
   std::vector<Call> calls_;
   std::vector<std::pair<int64_t, intptr_t>> places_;  // A slot, which is negative for scratch, and an offset in it.

@@ -27,6 +27,12 @@ def unsorted(count, reduce=tf.math.unsorted_segment_sum):
     return lambda x, labels: reduce(x, labels, count)
 
 
+def counted(x):
+    """Running sums along an axis that only repeats."""
+    repeated = tf.broadcast_to(x, [tf.shape(x)[0], 70, 3])
+    return [tf.cumsum(repeated, 1, exclusive, reverse) for exclusive in (False, True) for reverse in (False, True)]
+
+
 def sparse(reduce):
     def fn(x, indices):
         return reduce(x, indices, tf.range(tf.size(indices)) // 3 * 2, num_segments=tf.size(indices) + 1)
@@ -60,6 +66,7 @@ CASES = [
     Case("Cumsum", with_gradients(lambda x: tf.cumsum(x, -1)), [(N, 9)], FLOATS),
     Case("Cumsum", lambda x: tf.cumsum(x, exclusive=True), [(N, 70)], ("float32", "int32", "int8")),
     Case("Cumsum", lambda x: tf.cumsum(x, 1, True, True), [(2, N, 3)]),
+    Case("Cumsum", counted, [(N, 1, 3)], ("int32", "int8")),
     Case("Cumprod", lambda x: tf.math.cumprod(x, 1, reverse=True), [(N, 5, 16)], ("float32", "int64")),
 ]
 

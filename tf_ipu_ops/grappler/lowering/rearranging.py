@@ -84,11 +84,11 @@ def band_part(b: Lowering, node: Node, x: View, lower: View, upper: View) -> Vie
         else:
             b.assume(size, width.known.item(), "its band is wider than its matrices")
 
-    def is_inside(row: Expr, column: Expr, *widths: Expr) -> Expr:
-        below, above = (cast(width, "int64") for width in widths)
-        return ((below < 0) | (row - column <= below)) & ((above < 0) | (column - row <= above))
-
-    band = b.map(is_inside, b.reshape(b.arange(rows), (rows, 1)), b.arange(columns), lower, upper)
+    b.assume(2**31 - 1, rows + columns, "int32 cannot count its rows and columns")
+    row, column = b.reshape(b.arange(rows), (rows, 1)), b.cast(b.arange(columns), "int32")
+    first = b.map(lambda i, n: cast(select(n < 0, 0, i - cast(n, "int64")), "int32"), row, lower)
+    last = b.map(lambda i, n: cast(select(n < 0, 2**31 - 1, i + cast(n, "int64")), "int32"), row, upper)
+    band = b.map(lambda j, start, end: (start <= j) & (j <= end), column, first, last)
     return b.map(select, band, x, b.constant(0, x.dtype))
 
 

@@ -86,7 +86,10 @@ def _shared_out(b: Lowering, node: Node, x: View, labels: View) -> View:
 def running(b: Lowering, node: Node, x: View, along: View) -> View:
     require(along.rank == 0, "its axis is not a scalar")
     require(x.size != 0, "an operand is empty")
-    settings = (bool(node.attribute(name)) for name in ("reverse", "exclusive"))
-    return b.cast(
-        scan(b, "add" if node.op == "Cumsum" else "mul", b.widened(x), axis(along, x.rank), *settings), x.dtype
-    )
+    at, (is_reversed, is_exclusive) = axis(along, x.rank), map(bool, map(node.attribute, ("reverse", "exclusive")))
+    if node.op == "Cumsum" and x.dtype in dtypes.INTEGERS and not x.access.varies(at):  # So Keras counts positions.
+        count = x.shape[at]
+        terms = b.arange(count, count - is_exclusive, -1) if is_reversed else b.arange(count, 1 - is_exclusive)
+        return b.map(lambda v, n: v * cast(n, v.dtype), x, b.reshape(terms, (count, *[1] * (x.rank - 1 - at))))
+    primitive = "add" if node.op == "Cumsum" else "mul"
+    return b.cast(scan(b, primitive, b.widened(x), at, is_reversed, is_exclusive), x.dtype)

@@ -149,6 +149,7 @@ def _step_paths(step, phase, machine, symbols):
         "factor with bounds": stage.reads[0].bounds,
         "write with bounds": stage.writes[0].bounds,
         "prefetching": step.streams,
+        "shortened loop": step.shortened,
     }
 
 

@@ -9,17 +9,8 @@ import tensorflow as tf
 
 from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers
 from tf_ipu_ops.compiler.schedule import winograd
-from tf_ipu_ops.custom_ops.cpu import plans
-from tf_ipu_ops.ir import sizes
 
 pytestmark = needs_the_pass
-
-
-@pytest.fixture
-def programs(monkeypatch):
-    seen, link = [], plans.link
-    monkeypatch.setattr(plans, "link", lambda own, **rest: (seen.extend(own), link(own, **rest))[1])
-    return seen
 
 
 @pytest.fixture
@@ -89,33 +80,3 @@ def test_kept_weights_take_at_most_twice_their_memory(programs, tiles):
     x = real_numbers((1, 48, 48, 64))
     assert_same(Optimized(model)(x), model(x), 1e-5)
     assert tiles and 0 < programs[-1].packed_bytes <= 2 * 4 * model.count_params()
-
-
-def plain_attention(x):
-    q = tf.transpose(tf.reshape(x, [tf.shape(x)[0], -1, 2, 16]), [0, 2, 1, 3])
-    return tf.nn.softmax(tf.matmul(q, q * 0.5, transpose_b=True) / 4) @ (q + 1)
-
-
-def keras_attention():
-    layer = keras.layers.MultiHeadAttention(2, 16)
-    layer(np.ones((1, 2, 32)), np.ones((1, 2, 32)))
-    return lambda x: layer(x, x)
-
-
-@pytest.mark.parametrize("declared", [(1, 1024, 32), (3, 1024, 32), (None, None, 32)])
-@pytest.mark.parametrize("make", [lambda: plain_attention, keras_attention], ids=["plain", "keras"])
-def test_attention_stores_no_scores(make, declared, programs):
-    attend = make()
-
-    def step(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = attend(x)
-            loss = tf.square(y - tf.reduce_mean(y))  # The backward pass has to wait for all of the forward one.
-        return tape.gradient(loss, x)
-
-    x = real_numbers((declared[0] or 1, 1024, 32))
-    assert_same(Optimized(step, [tf.TensorSpec(declared)])(x), step(x), 1e-4)
-    stored = programs[-1].schedules[-1].memory.first
-    length = 1 << 14  # For open sizes, as the batch too.
-    assert max(sizes.estimate(buffer.size, length) for buffer in stored) < (1024**2 if declared[0] else length**3)

@@ -24,6 +24,12 @@ STORE_COST = 48
 """Vector instructions that take about as long as writing a vector to memory and reading it back."""
 LONGEST_FORMULA = 400
 """Past this cost, a longer formula saves nothing, spills registers, and compiles more than linearly."""
+OUTER_COST = 12
+"""Of a formula that is worked out for each use rather than stored at the square of its sources' size."""
+WIDE_RATIO = 4
+"""A value that is this many times larger than its sources should not be stored."""
+LONG_SIZE = 1 << 13
+"""What an unknown size counts as in telling such values."""
 _COMMON_SIDE = 224
 
 
@@ -100,6 +106,10 @@ class Costs:
     def uncached_bytes(self) -> int:
         """Of a result that no cache will keep until it is read."""
         return self.machine.l3 * 3 // 4
+
+    def is_long(self, elements: Dim) -> bool:
+        """Whether so many float32, such as attention's scores, would not stay in the second-level cache."""
+        return 4 * self.many(elements) >= self.resident_bytes
 
     def imbalance(self, rows: Dim) -> Dim:
         """Positive if whole rows leave the threads idle for over a tenth of the time."""

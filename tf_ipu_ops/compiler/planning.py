@@ -202,7 +202,7 @@ class _Tables:
         assert rank <= GRID_RANK
         operands = []
         accesses, _ = operands_of(stage)
-        for i, (buffer, offset, strides, *_) in enumerate((*accesses, *(stream.start for stream in step.streams))):
+        for i, (buffer, offset, strides, *_) in enumerate((*accesses, *step.further_operands)):
             steps: list[Dim] = []
             if buffer not in places:
                 panel = 0 if step.columns is None else strides[step.columns] * phase.panel

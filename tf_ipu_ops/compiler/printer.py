@@ -85,6 +85,8 @@ class _SchedulePrinter(Printer):
         for buffer, size in phase.scratch.items():
             declared.add(buffer)
             lines.append(f"scratch: only {self.count(size, 'byte')} of {self.name(buffer)} exist, in each thread")
+        for reach in {step.shortened.reach.buffer: None for step in phase.steps if step.shortened}:
+            lines.append(f"masked columns: a block's scores end at the largest of its {self.name(reach)}")
         if phase.prologue:
             stages = self.stages((step.stage for step in phase.prologue), declared)
             lines += [f"at the start of each {'piece' if phase.columns != 1 else 'chunk'}:", *indented(stages)]

@@ -6,7 +6,7 @@ import dataclasses
 import sys
 from typing import Any, Hashable, NamedTuple
 
-from tf_ipu_ops.compiler.codegen import contraction, gather, maps, quantization, segments, transpose
+from tf_ipu_ops.compiler.codegen import contraction, gather, maps, quantization, reach, segments, transpose
 from tf_ipu_ops.compiler.codegen.function import Function
 from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.compiler.schedule.blocks import BlockStage
@@ -38,7 +38,7 @@ _generated: dict[Hashable, tuple[Code, list[Expr]]] = {}
 
 
 def generate(step: BlockStage, machine: Machine) -> Code:
-    """Code for one block of a step whose first loop counts `function.ROWS`. Its streams are its last operands."""
+    """Code for one block of a step whose first loop counts `function.ROWS`. Its `further_operands` come last."""
     expressions: list[Expr] = []
     key = (machine, _outline(step, expressions))
     if key not in _generated:
@@ -61,8 +61,11 @@ def _outline(x: Any, expressions: list[Expr]) -> Hashable:
 
 
 def _generate(step: BlockStage, machine: Machine) -> Code:
-    stage = dataclasses.replace(step.stage, divisible=len(step.stage.loops)).simplified()
+    stage = reach.shortened(step.stage, step.shortened) if step.shortened else step.stage
+    stage = dataclasses.replace(stage, divisible=len(stage.loops)).simplified()
     function = Function(stage, machine)
+    if step.shortened:
+        reach.work_out(function, step.stage, step.shortened)
     if isinstance(stage, Contraction):
         contraction.generate(function, stage, step.partial[0], step.streams)
     elif isinstance(stage, Gather):

@@ -85,7 +85,8 @@ class _Product:
         function, body, tiles = self.function, self.body, self.tiles
         pointers = tiles.moved(start, tiles.across, index)
         if self.stage.panel and not self.stage.alone:
-            pointers[1] = function.advance(start[1], body.value(f"udiv i64 {index}, {self.stage.panel[0]}"), self.pitch)
+            number, column = (body.value(f"{op} i64 {index}, {self.stage.panel[0]}") for op in ("udiv", "urem"))
+            pointers[1] = function.advance(function.advance(start[1], number, self.pitch), column, "1")
         height, count = tiles.height(len(masks)), sizes.product(self.stage.loops[loop] for loop in tiles.down)
         group = height * (_GROUP_TILES if self.cut >= 0 or self.is_direct else 2)
         if self.cut < 0:

@@ -15,6 +15,8 @@ from tf_ipu_ops.ir.sizes import Dim
 
 ROWS, COLUMNS = sizes.symbol("rows"), sizes.symbol("columns")
 """How many the block has, and its panel."""
+REACH = sizes.symbol("reach")
+"""The length of a shortened loop, which the function itself works out."""
 
 Typed = Sequence["tuple[str, str]"]
 
@@ -61,6 +63,7 @@ class Function:
         self.body = llvm.Body()
         self.machine, self.target = machine, machine.target
         self.parameters: list[Dim] = []
+        self.worked_out = {ROWS: "%rows"}
         self._operands = itertools.count()
         self.operands, bounds = operands_of(stage)
         self.pointers = [Pointer(self.next_operand(), access.buffer) for access in self.operands]
@@ -84,9 +87,9 @@ class Function:
             return str(dim)
         if dim == COLUMNS:
             return "%columns"
-        per_row = sizes.divide(dim, ROWS)
-        if per_row is not None:
-            return self.body.value(f"mul i64 %rows, {self.number(per_row)}")
+        for name, value in self.worked_out.items():
+            if (rest := sizes.divide(dim, name)) is not None:
+                return self.body.value(f"mul i64 {value}, {self.number(rest)}")
         self.parameters.append(dim)
         return self._argument("i64", "%parameters", len(self.parameters) - 1)
 

@@ -14,15 +14,21 @@ from tf_ipu_ops.compiler.schedule import (
     blocks,
     epilogues,
     loop_fusion,
+    masking,
     narrowing,
+    orientation,
+    outer_values,
     packing,
     pairing,
     phases,
     preparation,
     recompute,
+    row_generators,
     shared_sums,
+    shortening,
     sums,
     waves,
+    wide,
     winograd,
 )
 from tf_ipu_ops.compiler.schedule.blocks import BlockedPhase
@@ -76,15 +82,22 @@ def schedule(kernel: Kernel, costs: Costs, watch: Watch = None) -> Schedule:
 
 def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Schedule:
     """The products of the nodes `uncut` keep no partial results."""
-    given = {tensor.buffer for tensor in (*kernel.inputs, *kernel.variables)}
+    variables = {tensor.buffer for tensor in kernel.variables}
+    given = variables | {tensor.buffer for tensor in kernel.inputs}
     stages = live_stages(kernel.stages, kernel.results)
+    stages = orientation.orient_products(stages, kernel.results, preparation.steady_buffers(stages, kernel), costs)
+    stages = live_stages(outer_values.inline_outer_values(stages, costs), kernel.results)
+    stages = row_generators.align_generators(stages, kernel.results, costs)
+    announce(watch, "laying values out", kernel, stages)
     precisions = kernel.precisions
     if precisions:
         weights = preparation.steady_buffers(stages, dataclasses.replace(kernel, steady=kernel.steady - kernel.passing))
         stages, precisions = narrowing.narrow_products(stages, precisions, costs, weights)
         announce(watch, "narrowing products", kernel, stages)
-    stages, checks = winograd.use_fewer_products(stages, costs, preparation.steady_buffers(stages, kernel))
-    kernel = dataclasses.replace(kernel, checks=kernel.checks + checks)
+    steady = preparation.steady_buffers(stages, kernel)
+    stages, masked = masking.find_reaches(stages, costs, steady | variables, kernel.results)
+    stages, checks = winograd.use_fewer_products(stages, costs, steady)
+    kernel = dataclasses.replace(kernel, checks=kernel.checks + masked + checks)
     announce(watch, "saving multiplications", kernel, stages)
     steady = preparation.steady_buffers(stages, kernel)
     whole = {stage.writes[0].buffer for stage in stages if isinstance(stage, Contraction) and stage.origin in uncut}
@@ -100,12 +113,15 @@ def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Sc
     stages, prepared = preparation.set_aside(stages, kernel, preparation.steady_buffers(stages, kernel))
     stages, waits = sums.in_turns(stages, whole)
     announce(watch, "ordering products", kernel, stages, prepared)
-    wide = recompute.wide_values(stages, {*steady, *prepared, *(variable.buffer for variable in kernel.variables)})
-    found = phases.form_phases(stages, costs, waits, wide)
-    found = phases.in_order(recompute.recompute_cheap_values(found, stages, kernel, wide, costs), kernel, waits)
+    scores = wide.wide_values(stages, {*steady, *prepared, *variables})
+    found = phases.form_phases(stages, costs, waits, scores)
+    found = phases.in_order(recompute.recompute_cheap_values(found, stages, kernel, set(scores), costs), kernel, waits)
     announce(watch, "forming phases", kernel, (stage for phase in found for stage in phase.stages), prepared)
     shared_sums.share_accumulators(found, kernel)
     loop_fusion.fuse_loops(found, kernel)
     announce(watch, "fusing loops", kernel, (stage for phase in found for stage in phase.stages), prepared)
-    together = waves.form_waves(blocks.cut_into_blocks(found, kernel, costs), costs)
+    blocked = blocks.cut_into_blocks(found, kernel, costs)
+    for phase in blocked:
+        shortening.shorten(phase, costs)
+    together = waves.form_waves(blocked, costs)
     return Schedule(together, Memory(kernel, together), prepared, kernel.checks)

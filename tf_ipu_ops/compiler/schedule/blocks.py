@@ -22,6 +22,19 @@ from tf_ipu_ops.ir.kernel import Access, Buffer, Contraction, Kernel, Map, Stage
 from tf_ipu_ops.ir.sizes import Dim, divide_up, maximum, minimum
 
 
+class Shortened(NamedTuple):
+    """A loop that stops where a mask has removed all further columns from all rows of the block."""
+
+    loop: int
+    """Counted from the end."""
+    reach: Access
+    """How many columns each row needs. Its strides are those of the grid."""
+    granule: int
+    """To a multiple of which that is rounded up."""
+    width: int
+    """The columns of one iteration."""
+
+
 class BlockStage(NamedTuple):
     """A stage whose leading loops are its phase's grid."""
 
@@ -33,6 +46,12 @@ class BlockStage(NamedTuple):
     """If it is alone in its phase, the bytes that it writes in all. No cache keeps a great many."""
     columns: int | None = None
     """The loop that runs over one panel's columns, if the phase has panels."""
+    shortened: Shortened | None = None
+
+    @property
+    def further_operands(self) -> list[Access]:
+        """Those that follow the stage's own."""
+        return [*([self.shortened.reach] if self.shortened else []), *(stream.start for stream in self.streams)]
 
 
 @dataclasses.dataclass(eq=False)

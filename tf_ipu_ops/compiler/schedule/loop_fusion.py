@@ -46,7 +46,7 @@ def _fused(phase: Phase, readers: dict[Buffer, set[Stage | None]]) -> list[Stage
         return _Nest(loops, a.cost + b.cost) if sizes.product(loops) == sizes.product(a.loops) else None
 
     position = {stage: i for i, stage in enumerate(stages)}
-    siblings = ((pair[0], pair[2], _passes_in_registers(*pair)) for pair in fellow_readers(stages))
+    siblings = ((pair[0], pair[2], _passes_in_registers(*pair)) for pair in fellow_readers(stages, {}))
     groups = convex.grow_groups(stages, edges, lambda stage: _Nest(stage.loops, stage.cost), join, siblings)
     fused = []
     for members, nest in sorted(groups, key=lambda group: position[group[0][-1]]):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from typing import Container, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from tf_ipu_ops.compiler.costs import CHUNK_CYCLES, Costs
 from tf_ipu_ops.compiler.schedule import rows
@@ -37,20 +37,21 @@ def shared_rows(writer: Stage, write: Access, reader: Stage, read: Access) -> ro
 
 
 def fellow_readers(
-    stages: Sequence[Stage], wide: Container[Buffer] = ()
+    stages: Sequence[Stage], wide: Mapping[Buffer, Buffer]
 ) -> Iterator[tuple[Stage, Access, Stage, Access]]:
     """Successive maps that each read all of one buffer, once. Together they would read it only once.
 
-    Of the buffers `wide`, every kind of reader counts.
+    Of the buffers `wide`, every kind of reader counts, and those that map to the same one count as one.
     """
     last: dict[Buffer, tuple[Stage, Access]] = {}
     for stage in stages:
         for read in stage.reads if stage.loops and not stands_alone(stage) else ():
             is_once = isinstance(stage, Map) and 0 not in read.strides and not read.bounds
             if read.buffer in wide or (is_once and read.buffer.size == sizes.product(stage.loops)):
-                if read.buffer in last:
-                    yield (*last[read.buffer], stage, read)
-                last[read.buffer] = stage, read
+                key = wide.get(read.buffer, read.buffer)
+                if key in last:
+                    yield (*last[key], stage, read)
+                last[key] = stage, read
 
 
 def widest_bytes(stages: Iterable[Stage], costs: Costs) -> Dim:
@@ -71,7 +72,7 @@ def may_coarsen(count: Dim, widest: Dim, cycles: Dim, costs: Costs) -> bool:
 
 
 def form_phases(
-    stages: Sequence[Stage], costs: Costs, waits: Mapping[Stage, Sequence[Stage]], wide: Container[Buffer]
+    stages: Sequence[Stage], costs: Costs, waits: Mapping[Stage, Sequence[Stage]], wide: Mapping[Buffer, Buffer]
 ) -> list[Phase]:
     """Joins stages wherever the rows that they share are small enough for the cache and enough for the threads.
 

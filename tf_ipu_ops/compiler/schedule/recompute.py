@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Container, Sequence
+from typing import Sequence
 
 from tf_ipu_ops.compiler.costs import STORE_COST, Costs
 from tf_ipu_ops.compiler.schedule import rows
@@ -16,11 +16,8 @@ from tf_ipu_ops.compiler.schedule.phases import (
     widest_bytes,
 )
 from tf_ipu_ops.ir import sizes
-from tf_ipu_ops.ir.kernel import Access, Buffer, Contraction, Kernel, Map, Stage, live_stages, writers
+from tf_ipu_ops.ir.kernel import Access, Buffer, Kernel, Map, Stage, live_stages, writers
 
-_WIDE_RATIO, _FEW_TERMS = 8, 256
-_LONG = 1 << 13
-"""What an unknown size counts as in telling wide values."""
 _SMALL_RATIO = 4
 """A source that is this many times smaller than the value costs nothing to keep."""
 
@@ -94,37 +91,6 @@ def _wide_recipe(value: Buffer, written: dict[Buffer, list[tuple[Stage, Access]]
                 recipe.add(stage)
                 pending.extend(read.buffer for read in stage.reads if read.buffer in wide)
     return recipe
-
-
-def wide_values(stages: Sequence[Stage], weights: Container[Buffer]) -> set[Buffer]:
-    """Attention's scores and their like: products of few terms that dwarf both factors, and what maps make of them."""
-
-    def size(buffer: Buffer) -> int:
-        return sizes.estimate(buffer.size, _LONG)
-
-    wide: set[Buffer] = set()
-    written = writers(stages)
-    for stage in stages:
-        out = stage.writes[0].buffer
-        if len(written[out]) > 1 or len(stage.writes) > 1:
-            continue
-        if isinstance(stage, Contraction) and not stage.alone:
-            a, b = (read.buffer for read in stage.reads[:2])
-            packed_from = (
-                read.buffer for maker, _ in written.get(b, ()) if isinstance(maker, Map) for read in maker.reads
-            )
-            terms = sizes.estimate(sizes.product(stage.loops[loop] for loop in stage.summed), _LONG)
-            if terms <= _FEW_TERMS and size(out) >= _WIDE_RATIO * max(size(a), size(b)):
-                wide.update([out] * (not any(x in weights for x in (b, *packed_from))))
-        elif isinstance(stage, Map) and not any(stage.reductions):
-            wide.update([out] * any(read.buffer in wide and size(read.buffer) == size(out) for read in stage.reads))
-    # So is what goes into those from nothing large, such as dropout's random numbers.
-    for stage in reversed(stages) if wide else ():
-        for buffer in (read.buffer for read in stage.reads) if stage.writes[0].buffer in wide else ():
-            makers = [maker for maker, _ in written.get(buffer, ())]
-            is_map = len(makers) == 1 and isinstance(makers[0], Map) and makers[0].reductions == (None,)
-            wide.update([buffer] * (is_map and size(buffer) == size(stage.writes[0].buffer)))
-    return wide
 
 
 def _inserted(

@@ -12,7 +12,7 @@ from tf_ipu_ops.compiler.costs import REUSE_ROWS
 from tf_ipu_ops.compiler.machine import LINE
 from tf_ipu_ops.compiler.schedule.streams import Stream
 from tf_ipu_ops.ir import dtypes, sizes
-from tf_ipu_ops.ir.kernel import Buffer, Contraction
+from tf_ipu_ops.ir.kernel import Contraction
 from tf_ipu_ops.ir.sizes import Dim
 
 Pointers = List[Pointer]
@@ -20,6 +20,8 @@ Masks = Sequence[Optional[str]]
 """For each vector of a tile, the lanes that hold columns, or None if all do."""
 FAR_TERMS = 128
 """The length of a run whose terms each lie on a line of their own, in few of the cache's sets."""
+_SHORT_BLOCK = 17
+"""The words of a block that ends so soon that the scaled sums are worth half the registers."""
 
 
 class Tiles:
@@ -56,9 +58,6 @@ class Tiles:
         self.sizes = [function.number(size) for size in stage.loops]
         self.prefetcher = Prefetcher(function, streams, stage)
         self.block = stage.packed.block if stage.packed else 0
-        if self.block:
-            cells = self.body.value(f"alloca {self.kind}, i64 {machine.target.vector_registers}, align 64")
-            self.scaled_sums = Pointer(cells, Buffer(self.dtype, 0))
 
     def step(self, loop: int) -> int:
         """How many iterations of a summed loop go together."""
@@ -86,7 +85,12 @@ class Tiles:
         return next((slide for slide in (1, 2) if all(row == tap * slide for row, tap in steps)), 0)
 
     def height(self, vectors: int) -> int:
-        return self.function.machine.tile_rows(vectors) if self.down else 1
+        machine = self.function.machine
+        if 0 < self.block <= _SHORT_BLOCK and machine.target.vector_registers > 16:
+            words = sizes.estimate(sizes.product(self.stage.loops[loop] for loop in self.summed))
+            if words * vectors * machine.target.vector_bytes <= machine.l1:  # Lower tiles read it more often.
+                vectors *= 2
+        return machine.tile_rows(vectors) if self.down else 1
 
     def moved(self, pointers: Pointers, loop: int, index: str | int, only: Iterable[int] | None = None) -> Pointers:
         moved = list(pointers)
@@ -173,9 +177,6 @@ class _Tile:
             lines = [tiles.moved(start, tiles.summed[-1], i, [0, *self.used[2:]]) for i in range(count)]
         else:
             lines = tiles.rows_at(pointers, first, self.height, self.used)
-        return self._sums(lines)
-
-    def _sums(self, lines: list[Pointers]) -> list[str]:
         return self._level(0, lines, ["zeroinitializer"] * (self.height * len(self.masks)))
 
     def _fetch(self, fetch: Callable[[str], None], index: str) -> None:
@@ -271,18 +272,9 @@ class _Tile:
 
 
 class _BlockTile(_Tile):
-    """The registers hold the whole numbers of one block's sums. The scaled sums of all blocks are on the stack."""
+    """The registers hold the whole numbers of one block's sums. The scaled sums of all blocks get what is left."""
 
     _fetching: tuple[Callable[[str], None], str]
-
-    def _sums(self, lines: list[Pointers]) -> list[str]:
-        function, lanes = self.function, self.tiles.lanes
-        cells = range(self.height * len(self.masks))
-        self.places = [function.advance(self.tiles.scaled_sums, cell * lanes, "1") for cell in cells]
-        for place in self.places:
-            function.store(place, "1", lanes, "zeroinitializer")
-        self._level(0, lines, [])
-        return [function.load(place, "1", lanes) for place in self.places]
 
     def _fetch(self, fetch: Callable[[str], None], index: str) -> None:
         self._fetching = fetch, index
@@ -305,9 +297,8 @@ class _BlockTile(_Tile):
         carried = [(integers, starts[line[1], v]) for line in lines for v in vectors]
         sums = function.loop("1", str(tiles.block), 1, carried, word)
         scales = [scale for line in lines for scale in [self._load(line[0], 0, 0)] * len(vectors)]
-        for place, scale, whole in zip(self.places, scales, sums):
-            value = function.body.value(f"sitofp {integers} {whole} to {tiles.kind}")
-            operands = ((tiles.kind, x) for x in (value, scale, function.load(place, "1", tiles.lanes)))
-            total = function.body.call(tiles.kind, f"llvm.fma.v{tiles.lanes}f32", *operands)
-            function.store(place, "1", tiles.lanes, total)
-        return []
+        values = (function.body.value(f"sitofp {integers} {whole} to {tiles.kind}") for whole in sums)
+        return [
+            function.body.call(tiles.kind, f"llvm.fma.v{tiles.lanes}f32", *((tiles.kind, x) for x in operands))
+            for operands in zip(values, scales, totals)
+        ]

@@ -101,7 +101,9 @@ def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Sc
     announce(watch, "saving multiplications", kernel, stages)
     steady = preparation.steady_buffers(stages, kernel)
     whole = {stage.writes[0].buffer for stage in stages if isinstance(stage, Contraction) and stage.origin in uncut}
-    stages = [part for stage in stages for part in sums.arrange(stage, costs, steady, whole)]
+    # In a loop on one thread, a weight's gradient is added to in place, as its product's epilogue.
+    direct = {stage.writes[0].buffer for stage in stages} if kernel.passing and costs.threads == 1 else whole
+    stages = [part for stage in stages for part in sums.arrange(stage, costs, steady, direct)]
     stages = pairing.pair_terms(stages, costs, kernel.results)
     stages = pairing.round_to_pairs(stages, precisions, costs, steady)
     steady |= preparation.steady_buffers(stages, kernel)

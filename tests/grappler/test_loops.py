@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 
 import pytest
@@ -26,7 +27,7 @@ def stock(fn):
 
 
 def assert_enclosed(optimized, loops=1):
-    assert len(optimized.report.loops) == loops
+    assert len({re.sub(r"/part_\d+", "", loop.node) for loop in optimized.report.loops}) == loops
     assert not any(node.op == "LoopCond" for node in optimized.report.graph_def.node)
 
 

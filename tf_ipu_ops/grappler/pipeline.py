@@ -15,6 +15,7 @@ from tf_ipu_ops.grappler.passes import (
     inplace,
     list_gradients,
     patterns,
+    recurrence,
     unrolling,
 )
 from tf_ipu_ops.grappler.record import Record
@@ -24,6 +25,7 @@ PASSES = (
     identities.bypass,
     unrolling.unroll_loops,
     list_gradients.add_to_elements,
+    recurrence.rewrite_loops,  # After the lists' gradients, which would hide how each element is used.
     fusion.fuse,
     inplace.select_in_place,  # After all rewriting: it depends on who reads each tensor.
     emission.compile_kernels,

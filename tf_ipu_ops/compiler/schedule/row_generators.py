@@ -46,7 +46,8 @@ def is_generator(stage: Stage) -> bool:
     if not isinstance(stage, Map) or stage.reductions != (None,) or len(stage.values) not in (2, 4) or not stage.loops:
         return False
     is_given = all(
-        not x.bounds and (x.strides[-1] == 1 if x.buffer is POSITIONS else set(x.strides) == {0}) for x in stage.reads
+        not x.bounds and (x.strides[-1] in (0, 1) if x.buffer is POSITIONS else set(x.strides) == {0})
+        for x in stage.reads
     )
     return is_given and stage.writes[0].offset == 0 and stage.writes[0].strides[-1] == len(stage.values)
 
@@ -63,7 +64,7 @@ def _by_rows(stage: Map, out: Buffer, length: Dim) -> list[Stage]:
     spread, start = Buffer(out.dtype, count * groups * width), Access(POSITIONS, 0, (length, 0))
     first = placeholder(len(stage.reads), "int64") >> width.bit_length() - 1
     inputs = [placeholder(i, read.buffer.dtype) for i, read in enumerate(stage.reads)]
-    inputs = [x + first if read.buffer is POSITIONS else x for x, read in zip(inputs, stage.reads)]
+    inputs = [x + first if read.strides == (1,) else x for x, read in zip(inputs, stage.reads)]
     reads = (*(read.restrided(lambda strides: (0, *strides)) for read in stage.reads), start)
     write, store = Access(spread, 0, (groups * width, width)), Store(tuple(substitute(stage.values, inputs)))
     make = Map((count, groups), reads, (write,), 2, stage.origin, (store,))

@@ -80,6 +80,7 @@ LAYERS = {
     "dilated": (lambda: keras.layers.Conv2D(64, 3, padding="same", dilation_rate=2), (2, 9, 9, 64)),
     "strided point": (lambda: keras.layers.Conv2D(128, 1, 2), (2, 7, 7, 128)),
     "patches": (lambda: keras.layers.Conv2D(128, 8, 8), (2, 32, 32, 3)),
+    "first": (lambda: keras.layers.Conv2D(64, 7, 2, "same"), (2, 13, 12, 3)),
     "sequence": (lambda: keras.layers.Conv1D(64, 4, padding="causal"), (3, 20, 48)),
     "volume": (lambda: keras.layers.Conv3D(32, 2, padding="same"), (1, 4, 5, 6, 32)),
     "transposed": (lambda: keras.layers.Conv2DTranspose(128, 3, 2, "same"), (2, 5, 6, 128)),
@@ -180,6 +181,27 @@ def test_products_that_would_not_gain_stay_in_float32():
     assert report.kernels and report.narrowed == {}
 
 
+@pytest.mark.parametrize("columns", [(70,), (None,), (3,)])
+def test_a_weight_may_be_the_left_factor(columns):
+    weight, x = tf.Variable(real_numbers((640, 512), seed=1)), real_numbers((512, columns[0] or 9))
+    optimized = Optimized(lambda x: weight @ x, [tf.TensorSpec((512, *columns))], precision="int8")
+    assert 1e-4 < error(optimized(x), weight @ x) < 0.015
+
+
+@pytest.mark.parametrize("precision", NARROW)
+def test_what_goes_into_a_logarithm_stays_in_float32(precision):
+    """The quiet bands of a spectrogram would drown in the error of the loud ones."""
+    bands = tf.signal.linear_to_mel_weight_matrix(128, 129, 16000, 80, 7600).numpy()
+    fourier, head = keras.layers.STFTSpectrogram("psd", 256, 32), keras.layers.Dense(256, name="head")
+
+    def fn(x):
+        return tf.math.log(tf.nn.softmax(head(tf.math.log(fourier(x) @ bands + 1e-9)) / 100))
+
+    tone = tf.sin(tf.range(4000.0) / 8)[None, :, None] + 1e-3 * real_numbers((2, 4000, 1))
+    fn(tone)
+    assert [node.split("/")[0] for node in ipu.explain(fn, tone, precision=precision).narrowed] == ["head"]
+
+
 def test_products_that_share_a_weight_share_its_narrow_copy():
     layer, _, x, _ = dense(columns=256)
 
@@ -275,6 +297,7 @@ def test_int8_leaves_alone_whatever_trains():
     inside = Optimized(lambda: gradient(fn), precision="int8")
     assert_same(inside(), gradient(fn), 1e-5)
     assert_same(gradient(ipu.optimize(fn, precision="int8")), gradient(fn), 1e-5)
+    assert ipu.explain(lambda x: tf.gradients(fn(x), x, name="slope"), x, precision="int8").narrowed == {}
     frozen = small_model()
     frozen.layers[0].trainable = False
     frozen.compile("sgd", "mse")

@@ -105,6 +105,8 @@ class Record:
     declined: list[Refusal] = dataclasses.field(default_factory=list)
     precision: str = "float32"
     """The one that was asked for."""
+    unmatched: list[str] = dataclasses.field(default_factory=list)
+    """The names in `keep_float32` that no layer of this function has."""
     narrowed: dict[str, str] = dataclasses.field(default_factory=dict)
     """The nodes whose products run in fewer bits, each with its form, such as "int8" or "int8 weights"."""
     original_graph_def: graph_pb2.GraphDef = dataclasses.field(default_factory=graph_pb2.GraphDef)

@@ -205,6 +205,11 @@ class Builder:
         """Makes the kernel refuse its arguments if any element of `invalid` is true."""
         self.kernel.checks.append(self.copy(self.reduce("or", invalid, range(invalid.rank))).buffer)
 
+    def check_special(self, is_special: View) -> None:
+        """Leaves to TensorFlow what is not finite, unless products may be narrow: all other rows would then change."""
+        if not self.kernel.precisions:
+            self.check(is_special)
+
     def argument(self, dtype: str, shape: Sequence[Dim], known: Any = None, variable: bool = False) -> View:
         x = View.new(dtype, shape)
         x.buffer.known = None if known is None else known.astype(object).reshape(-1)

@@ -65,6 +65,7 @@ def text(report: Record, rows: int | None) -> str:
         _table(("fell back", "runs", "cause"), fallbacks, rows),
         report.patterns and f"Patterns: {tally(collections.Counter(report.patterns).elements(), None)}",
         _table(("narrowed to", "products", "layers"), narrowed, None) or _nothing_narrowed(report),
+        report.unmatched and f"In keep_float32, no layer here matches: {', '.join(report.unmatched)}",
         _table(("kernel", "layers", "ops", "saves"), kernels, rows),
         _table(("in place", "count", "where", "saves"), inplace, rows),
         _table(("declined", "count", "where", "reason"), declined, rows),

@@ -54,12 +54,33 @@ def narrow_products(
     builder, precisions = Builder(), dict(precisions)
     for stage in stages:
         builder.origin = stage.origin
-        product = _with_weight(stage, costs, steady) if stage.origin in precisions else None
+        turned, copy = _turned(stage, costs, steady) if precisions.get(stage.origin) == "int8" else (stage, [])
+        product = _with_weight(turned, costs, steady) if stage.origin in precisions else None
         if product is not None and _scores_a_vocabulary(product):
             precisions[stage.origin] = "bfloat16"
         if product is None or not _narrow(builder, product, precisions[stage.origin], costs):
             builder.kernel.stages.append(stage)
+        else:
+            builder.kernel.stages += copy
     return builder.kernel.stages, precisions
+
+
+def _turned(stage: Stage, costs: Costs, steady: Container[Buffer]) -> tuple[Stage, list[Stage]]:
+    """A large product with its weight on the left as its transpose, and the stages that transpose that back."""
+    if not isinstance(stage, Contraction) or costs.machine.byte_product is None:
+        return stage, []
+    (weight, x), (out,) = sorted(stage.reads, key=lambda read: read.buffer not in steady), stage.writes
+    order = sorted((i for i in stage.kept if stage.loops[i] != 1), key=lambda i: -sizes.estimate(out.strides[i]))
+    columns = [loop for loop in order if not x.varies(loop)]
+    counts = (sizes.estimate(sizes.product(stage.loops[i] for i in loops)) for loops in (columns, stage.summed))
+    if min(counts) < 4 * costs.machine.byte_product.fewest or weight.varies(order[-1]):
+        return stage, []
+    order.sort(key=columns.__contains__)
+    b, target = Builder(), View.of(out, stage.loops).transpose(order)
+    b.origin, transposed = stage.origin, View.new(target.dtype, target.shape)
+    b.write(target, transposed)
+    stage = dataclasses.replace(stage, writes=(_in_loops(transposed, order, stage),))
+    return stage.reordered([*order, *stage.summed], len(order)), b.kernel.stages
 
 
 def _scores_a_vocabulary(stage: Contraction) -> bool:
@@ -94,13 +115,18 @@ def _narrow(b: Builder, stage: Contraction, precision: str, costs: Costs) -> boo
     if isinstance(rows, int) and rows <= _FEW_ROWS:
         is_far = sizes.estimate(weight.buffer.bytes) > costs.resident_bytes
         packed = Packed(precision, is_weight_only=True)
-        words, rest = divmod(sizes.estimate(stage.loops[-1]), packed.terms)
-        if not is_far or x.strides[-1] != 1 or rest or words == 1:  # A sum of one word would cease to be a product.
+        terms = sizes.estimate(stage.loops[-1])
+        is_laid_out = precision == "int8" or (x.strides[-1] == 1 and terms % packed.terms == 0)  # Mixing copies it.
+        if not is_far or not is_laid_out or terms <= packed.terms:  # A sum of one word would cease to be a product.
             return False
         _narrow_weight(b, stage, packed, costs.machine.lanes("float32"))
         return True
     instruction, stage = costs.machine.byte_product, _by_pixels(stage)
-    if precision != "int8" or instruction is None or not _gains_from_blocks(stage, instruction):
+    if precision != "int8" or instruction is None:
+        return False
+    if _gains_from_unfolding(stage, instruction):
+        stage = _unfolded(b, stage)
+    elif not _gains_from_blocks(stage, instruction):
         return False
     _narrow_both(b, stage, instruction.levels, costs.machine.lanes("float32"))
     return True
@@ -114,6 +140,24 @@ def _by_pixels(stage: Contraction) -> Contraction:
     if channels == terms or not _has_windows(stage):
         return stage
     return stage.with_loops((*outer, terms // channels, channels), lambda s: (*s[:-1], s[-1] * channels, s[-1]))
+
+
+def _gains_from_unfolding(stage: Contraction, instruction: ByteProduct) -> bool:
+    """Whether its pixels are too short for blocks, but its windows pay for being copied, as a first layer's may."""
+    terms, columns = sizes.product(stage.loops[loop] for loop in stage.summed), stage.loops[stage.kept[-1]]
+    is_worth_it = sizes.estimate(terms) >= 4 * instruction.fewest and sizes.estimate(columns) >= 2 * instruction.fewest
+    return is_worth_it and sizes.estimate(stage.loops[-1]) < _SHORTEST_BLOCK
+
+
+def _unfolded(b: Builder, stage: Contraction) -> Contraction:
+    """With one loop over all terms, which lie side by side in both factors."""
+    kept, first = len(stage.kept), stage.summed[0]
+    terms = sizes.product(stage.loops[first:])
+    flat = stage.with_loops((*stage.loops[:kept], terms), lambda strides: strides[: kept + 1])
+    (rows, own), (weight, loops) = _rows(stage), _weight(stage)
+    own, loops = ([loop for loop in axes if loop <= first] for axes in (own, loops))
+    views = (b.reshape(x, [flat.loops[loop] for loop in axes]) for x, axes in ((b.whole(rows), own), (weight, loops)))
+    return dataclasses.replace(flat, reads=tuple(_in_loops(x, axes, flat) for x, axes in zip(views, (own, loops))))
 
 
 def _gains_from_blocks(stage: Contraction, instruction: ByteProduct) -> bool:

@@ -68,6 +68,7 @@ void RunKernels(int threads) {
         Check(SizedWave(plan, wave, nullptr).Run(bases.data(), team).ok(), "a wave runs");
         if ((call + n) % 16 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));  // Its helpers leave.
       }
+      if (call % 3) team.HandOver();
       for (int64_t row = 0; row < kRows; ++row) {
         Check(slots[0][row] == row + 2 * kWaves && slots[2][row] == row + 2 * kWaves, "every chunk runs in its wave");
       }

@@ -144,12 +144,14 @@ std::shared_ptr<const SizedSchedule> Launch::Recall() {
   return plan_.latest = made;
 }
 
-absl::Status Launch::Run(bool* accepted) {
+absl::Status Launch::Run(bool* accepted, bool is_alone) {
   const std::shared_ptr<const SizedSchedule> sized = Recall();
   ReleaseOutdated();
   tf::port::ScopedFlushDenormal flush;
   Team team(Pool(*sized));
-  return Execute(*sized, arguments_, team, tensors_, accepted);
+  TF_RETURN_IF_ERROR(Execute(*sized, arguments_, team, tensors_, accepted));
+  if (is_alone) team.HandOver();
+  return absl::OkStatus();
 }
 
 char* Launch::FixedBase(const Slot& slot, const tf::Tensor& arena) const {

@@ -27,7 +27,8 @@ class Launch {
   bool Bind();
 
   // Sets `*accepted` to false, having changed no argument, if one of the plan's checks fails.
-  absl::Status Run(bool* accepted);
+  // `is_alone` says that the kernel is a whole function.
+  absl::Status Run(bool* accepted, bool is_alone = false);
 
   // After a run that was accepted, these give the variables their new values, and hand out the results.
   void Assign(absl::Span<tensorflow::Tensor* const> variables) const;

@@ -49,7 +49,7 @@ class Shortcut {
       return IsGiven(i) ? context->input(region_->sources[i]) : kept_[i];
     };
     Launch launch(*region_->plan, context, input, variables.tensors, variables.sparse);
-    if (launch.Bind()) TF_RETURN_IF_ERROR(launch.Run(accepted));
+    if (launch.Bind()) TF_RETURN_IF_ERROR(launch.Run(accepted, /*is_alone=*/true));
     if (!*accepted) return absl::OkStatus();
     region_->tally->CountCall();
     launch.Assign(variables.tensors);

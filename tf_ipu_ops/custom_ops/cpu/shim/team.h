@@ -4,7 +4,9 @@
 #include <atomic>
 #include <chrono>
 #include <memory>
+#include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -28,6 +30,15 @@ class Team {
 
   int64_t threads() const { return pool_ ? pool_->NumThreads() : 1; }
 
+  // For a team that no other op is about to follow. If such teams have been coming in quick succession, its helpers
+  // stay for the next one, as they do between waves.
+  void HandOver() {
+    if (!board_) return;
+    std::lock_guard lock(bench().mutex);
+    const Clock::time_point last = std::exchange(bench().last_end, Clock::now());
+    if (start_ - last < kPatience) bench().board.swap(board_), bench().pool = pool_;
+  }
+
   // Runs `counts[phase]` chunks of each phase.
   void Run(absl::Span<const int64_t> counts, Job job) {
     int64_t total = 0;
@@ -39,7 +50,7 @@ class Team {
       }
       return;
     }
-    if (!board_) board_ = std::make_shared<Board>(threads());
+    if (!board_) Assemble();
     Board& board = *board_;
     board.Post(counts, total, members, &job);
     for (int64_t member = 1; member < members; ++member) {
@@ -52,6 +63,9 @@ class Team {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr auto kPatience = std::chrono::microseconds(300);
+
   // A member's own chunks. It meets the same rows in every wave, and finds them in its cache.
   struct alignas(64) Queue {
     std::atomic<uint64_t> range{0};  // The first of them in `chunks`, and in the upper half the end.
@@ -113,7 +127,6 @@ class Team {
     }
 
     void Help(int64_t member) {
-      using Clock = std::chrono::steady_clock;
       tensorflow::port::ScopedFlushDenormal flush;
       Clock::time_point busy = Clock::now();
       for (int64_t spins = 0, seen = 0; !closed; ++spins) {
@@ -122,12 +135,36 @@ class Team {
           Work(member);
           busy = Clock::now(), spins = 0;
         }
-        if (Clock::now() - busy > std::chrono::microseconds(300)) break;
+        if (Clock::now() - busy > kPatience) break;
         Relax(spins);
       }
       queues[member].manned = false;
     }
   };
+
+  // Where a team leaves its helpers for the next.
+  struct Bench {
+    std::mutex mutex;
+    std::shared_ptr<Board> board;
+    tensorflow::thread::ThreadPool* pool = nullptr;
+    Clock::time_point last_end;
+  };
+
+  static Bench& bench() {
+    static Bench& one = *new Bench;  // Never destroyed: ops may outlive static objects.
+    return one;
+  }
+
+  void Assemble() {
+    start_ = Clock::now();
+    std::unique_lock lock(bench().mutex);
+    const std::shared_ptr<Board>& left = bench().board;
+    if (left && bench().pool == pool_ && static_cast<int64_t>(left->queues.size()) == threads()) {
+      board_.swap(bench().board);
+    }
+    lock.unlock();
+    if (!board_) board_ = std::make_shared<Board>(threads());
+  }
 
   static void Relax(int64_t spins) {
     if (spins > 1000) return std::this_thread::yield();
@@ -138,6 +175,7 @@ class Team {
 
   tensorflow::thread::ThreadPool* const pool_;
   std::shared_ptr<Board> board_;
+  Clock::time_point start_;
 };
 
 }  // namespace ipu

@@ -181,3 +181,13 @@ def test_the_first_calls_of_many_functions_are_no_retracing(caplog, monkeypatch)
         for function in functions:
             ipu.optimize(function)(tf.ones(3))
     assert "retracing" not in caplog.text
+
+
+def test_functions_of_one_source_that_are_each_called_often_are_no_retracing(caplog, monkeypatch):
+    monkeypatch.setattr(tf.get_logger(), "propagate", True)
+    with caplog.at_level(logging.WARNING, "tensorflow"):
+        for _ in range(8):
+            function = ipu.optimize(lambda x: x + 1)
+            for _ in range(5):
+                function(A)
+    assert "retracing" not in caplog.text

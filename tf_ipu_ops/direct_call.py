@@ -56,7 +56,7 @@ class Traces:
         self._by_signature: dict[Hashable, _Trace | None] = {}
         self._callees: dict[bytes, _Callee] = {}
         self._tracing_count = 0
-        self._direct_calls = 0
+        self._calls_to_report = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -89,12 +89,13 @@ class Traces:
             arguments = trace = None
         if trace is None:
             return self._call_and_learn(function, args, kwargs, arguments)
-        self._direct_calls += 1
+        if self._calls_to_report > 0:
+            self._calls_to_report -= 1
+            self._report(function)
         return trace.callee.run(inputs, ctx)
 
     def _call_and_learn(self, function: Any, args: Any, kwargs: Any, arguments: _Arguments | None) -> Any:
-        self._report(function, min(self._direct_calls, _RETRACING_WINDOW))
-        self._direct_calls = 0
+        self._calls_to_report = _RETRACING_WINDOW
         result = self.stock_call(function, *args, **kwargs)
         count = self._count(function)
         if count != self._tracing_count or len(self._by_signature) >= _MAX_SIGNATURES:
@@ -135,10 +136,9 @@ class Traces:
     def _count(self, function: Any) -> int:
         return len(function._function_cache)
 
-    def _report(self, function: Any, direct_calls: int) -> None:
+    def _report(self, function: Any) -> None:
         detector = compat.polymorphic_function._frequent_tracing_detector_manager
-        for _ in range(direct_calls):
-            detector.called_without_tracing(function._key_for_call_stats)
+        detector.called_without_tracing(function._key_for_call_stats)
 
 
 class _ConcreteTraces(Traces):
@@ -157,7 +157,7 @@ class _ConcreteTraces(Traces):
     def _count(self, function: Any) -> int:
         return 1
 
-    def _report(self, function: Any, direct_calls: int) -> None:
+    def _report(self, function: Any) -> None:
         """It is never traced again."""
 
 

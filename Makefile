@@ -11,7 +11,7 @@ UV := $(BIN)/uv
 MAIN := .venv/.installed
 BENCH := .venv/.installed-bench
 HUB := .venv-hub/.installed
-HUB_SUITES := inference pretrained precision int8_inference
+HUB_SUITES := inference pretrained architectures precision int8_inference
 ON_HUB := $(filter $(HUB_SUITES),$(patsubst all,$(HUB_SUITES),$(SUITE)))
 ON_MAIN := $(filter-out $(HUB_SUITES),$(SUITE))
 

@@ -26,7 +26,7 @@ SUITES = (
     *("new_batch", "fallback", "pass_time", "sweep", "burgers", "ops"),
     *("training", "loops", "threads", "thread_memory", "open_sizes"),
 )
-HUB_SUITES = ("inference", "pretrained", "precision", "int8_inference")
+HUB_SUITES = ("inference", "pretrained", "architectures", "precision", "int8_inference")
 ROOT = Path(__file__).parents[1]
 
 ONLY = flags.DEFINE_string("only", "", "Run the cases that have all the words of one choice: 'mlp,gelu 16M'.")

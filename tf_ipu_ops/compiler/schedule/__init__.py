@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tf_ipu_ops.compiler.costs import CHUNK_CYCLES, Costs
 from tf_ipu_ops.compiler.schedule import (
+    bands,
     blocks,
     epilogues,
     loop_fusion,
@@ -110,6 +111,8 @@ def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Sc
     announce(watch, "arranging sums", kernel, stages)
     stages = epilogues.fuse_epilogues(stages, kernel.results | whole)
     announce(watch, "fusing epilogues", kernel, stages)
+    stages = bands.cut_into_bands(stages, kernel.results, costs)
+    announce(watch, "cutting bands", kernel, stages)
     stages = packing.pack_operands(stages, costs, steady, given)
     announce(watch, "packing operands", kernel, stages)
     stages, prepared = preparation.set_aside(stages, kernel, preparation.steady_buffers(stages, kernel))

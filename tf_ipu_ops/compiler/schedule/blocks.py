@@ -113,7 +113,8 @@ def _grid(phase: Phase, widest: Dim, cycles: Dim, costs: Costs) -> rows.Factors:
         row_bytes, row_cycles = (costs.many(x) // costs.many(count) for x in (widest, cycles))
         if row_bytes <= costs.machine.l1 and row_cycles <= 3 * CHUNK_CYCLES:
             break
-        if products and (costs.is_balanced(count) or (rank > 1 and not isinstance(count, int))):
+        is_enough = costs.is_balanced(count) or (rank > 1 and not isinstance(count, int))
+        if products and is_enough and row_bytes <= costs.resident_bytes:
             is_line = rank == len(phase.factors) - 1 > 1 and any(stage.reads[0].bounds for stage in products)
             if costs.many(inner) <= REUSE_ROWS + REUSE_ROWS // 4 or is_line:
                 break

@@ -45,10 +45,8 @@ def is_generator(stage: Stage) -> bool:
     """Whether each iteration makes the next few elements from its own number and from scalars."""
     if not isinstance(stage, Map) or stage.reductions != (None,) or len(stage.values) not in (2, 4) or not stage.loops:
         return False
-    is_given = all(
-        not x.bounds and (x.strides[-1] in (0, 1) if x.buffer is POSITIONS else set(x.strides) == {0})
-        for x in stage.reads
-    )
+    counting = (x.strides[-1] in (0, 1) if x.buffer is POSITIONS else set(x.strides) == {0} for x in stage.reads)
+    is_given = all(counting) and not any(x.bounds for x in stage.reads)
     return is_given and stage.writes[0].offset == 0 and stage.writes[0].strides[-1] == len(stage.values)
 
 

@@ -368,6 +368,14 @@ class RandomKernel:
         shape = [self.size(3), *(self.size(9) for _ in range(self.rng.randint(1, 2))), self.rng.choice([32, 40])]
         return self.convolution(self.argument(shape), self.rng.choice([32, 33, 48]))
 
+    def widened_image(self, x):
+        """A cheap product makes a large image, which only a window reads."""
+        shape = [self.size(3), self.rng.choice([12, 16, 24, 36]), self.size(9, False), self.rng.choice([1, 2, 3])]
+        x = self.argument(shape)
+        x = self.convolution(x, 20) if self.rng.random() < 0.3 else x
+        y = self.product("nhwk,kj->nhwj", self.small(x), self.weight((x.view.shape[-1], self.rng.choice([16, 20, 32]))))
+        return self.rng.choice([self.convolution, self.pooled])(self.small(y))
+
     def convolution(self, x, outputs=None):
         x, pixels, taps = self.windows(self.small(x))
         shape, is_depthwise = x.view.shape[1 + len(pixels) :], not outputs and self.rng.random() < 0.3
@@ -410,6 +418,6 @@ class RandomKernel:
 _OPERATIONS = {
     **{"unary": 4, "binary": 6, "retyped": 2, "numbered": 1, "interleaved": 1, "checked": 2, "updated": 2},
     **{"transposed": 3, "reversed": 1, "sliced": 2, "merged": 2, "split": 3, "repeated": 1, "padded": 2, "joined": 2},
-    **{"reduced": 3, "normalized": 3, "segments": 3, "scanned": 1, "gathered": 3, "wide_convolution": 3},
+    **{"reduced": 3, "normalized": 3, "segments": 3, "scanned": 1, "gathered": 3, "widened_image": 2, "wide_convolution": 3},
     **{"dense": 7, "attention": 2, "contracted": 4, "convolution": 10, "upsampled": 4, "pooled": 3},
 }

@@ -17,6 +17,7 @@ from tests.compiler import launcher
 from tests.compiler.harness import TARGETS
 from tests.compiler.random_kernels import LARGEST_ARGUMENT, RandomKernel
 from tf_ipu_ops import compiler
+from tf_ipu_ops.compiler.codegen import depthwise
 from tf_ipu_ops.compiler.costs import CHUNK_CYCLES
 from tf_ipu_ops.ir import printer, sizes
 from tf_ipu_ops.ir.builder import Builder
@@ -34,6 +35,7 @@ PATHS = {
     *("runs of terms", "product with partial sums", "factor with bounds", "write with bounds", "prefetching"),
     *("scratch", "grid of several axes", "several blocks", "several chunks", "several partial results", "shared sum"),
     *("phases in one wave", "schedule 1 of 2", "schedule 2 of 2", "result too large for the cache"),
+    *("sliding window", "bands"),
     *("input overwritten", "variable overwritten", "temporary overwritten"),
 }
 
@@ -150,6 +152,8 @@ def _step_paths(step, phase, machine, symbols):
         "write with bounds": stage.writes[0].bounds,
         "prefetching": step.streams,
         "shortened loop": step.shortened,
+        "sliding window": depthwise.applies(stage) and not step.partial[0],
+        "bands": any(read.buffer.is_constant and read.buffer.dtype == "bool" for read in stage.reads[2:]),
     }
 
 

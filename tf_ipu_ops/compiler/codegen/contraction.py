@@ -10,6 +10,7 @@ import itertools
 from typing import Sequence
 
 from tf_ipu_ops.compiler import emit, llvm
+from tf_ipu_ops.compiler.codegen import depthwise
 from tf_ipu_ops.compiler.codegen.function import COLUMNS, ROWS, Function, Pointer
 from tf_ipu_ops.compiler.codegen.tiles import FAR_TERMS, Masks, Pointers, Tiles
 from tf_ipu_ops.compiler.schedule.streams import Stream
@@ -26,7 +27,10 @@ _SHORT_EPILOGUE = 2
 def generate(function: Function, stage: Contraction, accumulate: bool, streams: Sequence[Stream]) -> None:
     if 1 not in stage.writes[0].strides:
         raise ValueError(f"{stage.origin} has no contiguous loop.")
-    _Product(function, stage, accumulate, streams).outer(0, function.pointers)
+    if depthwise.applies(stage) and not accumulate:
+        depthwise.generate(function, stage, streams)
+    else:
+        _Product(function, stage, accumulate, streams).outer(0, function.pointers)
 
 
 class _Product:

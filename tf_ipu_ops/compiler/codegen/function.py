@@ -209,6 +209,10 @@ class Function:
         self.body.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         self.body.line(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)")
 
+    def fma(self, dtype: str, lanes: int, *operands: str) -> str:
+        kind = llvm.vector_type(dtype, lanes)
+        return self.body.call(kind, f"llvm.fma.v{lanes}f{8 * dtypes.ITEMSIZE[dtype]}", *((kind, x) for x in operands))
+
     def splat(self, value: str, kind: str, lanes: int) -> str:
         first = self.body.value(f"insertelement <{lanes} x {kind}> poison, {kind} {value}, i32 0")
         return self.shuffle(first, "poison", f"<{lanes} x {kind}>", [0] * lanes)

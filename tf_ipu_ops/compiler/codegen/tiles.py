@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Callable, Iterable, List, Optional, Sequence
 
 from tf_ipu_ops.compiler import llvm
-from tf_ipu_ops.compiler.codegen import words
+from tf_ipu_ops.compiler.codegen import depthwise, words
 from tf_ipu_ops.compiler.codegen.function import Function, Pointer, itemsize
 from tf_ipu_ops.compiler.codegen.prefetch import Prefetcher
 from tf_ipu_ops.compiler.costs import REUSE_ROWS
 from tf_ipu_ops.compiler.machine import LINE
 from tf_ipu_ops.compiler.schedule.streams import Stream
-from tf_ipu_ops.ir import dtypes, sizes
+from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import Contraction
 from tf_ipu_ops.ir.sizes import Dim
 
@@ -44,7 +44,7 @@ class Tiles:
         if self.down and not self.is_depthwise and b.strides[self.down[0]] == 0 and self._is_ragged(self.down[0]):
             self.down = [loop for loop in kept if b.strides[loop] == 0]
         self.others = [loop for loop in kept if loop not in self.down]
-        self.slides = self._slide()
+        self.slides = depthwise.slide(stage) if self.down == kept[-1:] else 0
         self.is_far = stage.alone and len(self.summed) == 1 and sizes.estimate(a.strides[self.summed[0]]) >= LINE
         self.vectors = machine.tile_vectors // (2 if self.slides else 1)
         inner = (self.across, *self.down, *self.summed[-1:])
@@ -73,16 +73,6 @@ class Tiles:
         """Whether tiles along it alone may often be short."""
         size, height = self.stage.loops[loop], self.function.machine.tile_rows(self.function.machine.tile_vectors)
         return not isinstance(size, int) or (size < REUSE_ROWS and size % height % 4 != 0) or size < height
-
-    def _slide(self) -> int:
-        """In a depthwise convolution, by how many taps a row's window follows the last. Otherwise 0."""
-        if not (self.is_depthwise and self.down and self.summed) or self.stage.reads[1].varies(self.down[0]):
-            return 0
-        taps, a = self.stage.loops[self.summed[-1]], self.stage.reads[0]
-        if not isinstance(taps, int) or taps > 7:
-            return 0
-        steps = [(index.strides[self.down[0]], index.strides[self.summed[-1]]) for index in a.indices]
-        return next((slide for slide in (1, 2) if all(row == tap * slide for row, tap in steps)), 0)
 
     def height(self, vectors: int) -> int:
         machine = self.function.machine
@@ -230,8 +220,7 @@ class _Tile:
         tiles = self.tiles
         if tiles.stage.packed and not tiles.stage.packed.is_weight_only:
             return words.add_products(self.function, tiles.stage.packed.dtype, *operands)
-        name = f"llvm.fma.v{tiles.lanes}f{8 * dtypes.ITEMSIZE[tiles.dtype]}"
-        return self.function.body.call(tiles.kind, name, *((tiles.kind, x) for x in operands))
+        return self.function.fma(tiles.dtype, tiles.lanes, *operands)
 
     def _products(self, lines: list[Pointers], totals: Sequence[str]) -> list[str]:
         loaded: dict[tuple[Pointer, int, int], str] = {}
@@ -298,7 +287,4 @@ class _BlockTile(_Tile):
         sums = function.loop("1", str(tiles.block), 1, carried, word)
         scales = [scale for line in lines for scale in [self._load(line[0], 0, 0)] * len(vectors)]
         values = (function.body.value(f"sitofp {integers} {whole} to {tiles.kind}") for whole in sums)
-        return [
-            function.body.call(tiles.kind, f"llvm.fma.v{tiles.lanes}f32", *((tiles.kind, x) for x in operands))
-            for operands in zip(values, scales, totals)
-        ]
+        return [function.fma(tiles.dtype, tiles.lanes, *operands) for operands in zip(values, scales, totals)]

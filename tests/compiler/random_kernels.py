@@ -418,6 +418,14 @@ class RandomKernel:
 _OPERATIONS = {
     **{"unary": 4, "binary": 6, "retyped": 2, "numbered": 1, "interleaved": 1, "checked": 2, "updated": 2},
     **{"transposed": 3, "reversed": 1, "sliced": 2, "merged": 2, "split": 3, "repeated": 1, "padded": 2, "joined": 2},
-    **{"reduced": 3, "normalized": 3, "segments": 3, "scanned": 1, "gathered": 3, "widened_image": 2, "wide_convolution": 3},
+    **{
+        "reduced": 3,
+        "normalized": 3,
+        "segments": 3,
+        "scanned": 1,
+        "gathered": 3,
+        "widened_image": 2,
+        "wide_convolution": 3,
+    },
     **{"dense": 7, "attention": 2, "contracted": 4, "convolution": 10, "upsampled": 4, "pooled": 3},
 }

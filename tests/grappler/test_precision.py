@@ -102,6 +102,13 @@ def test_each_kind_of_layer_runs_in_int8(name, is_open):
     assert set(optimized.report.narrowed.values()) == {"int8"} and optimized.fallbacks == 0
 
 
+def test_one_pixel_narrows_only_the_weight():
+    weight, x = tf.Variable(real_numbers((3, 3, 131, 256), seed=1)), real_numbers((1, 2, 2, 131))
+    optimized = Optimized(lambda x: tf.nn.conv2d(x, weight, 1, "SAME"), precision="int8")
+    assert 1e-4 < error(optimized(x), tf.nn.conv2d(x, weight, 1, "SAME")) < 0.015
+    assert list(optimized.report.narrowed.values()) == ["int8 weights"]
+
+
 @pytest.mark.parametrize(("precision", "terms"), [("int8", 4), ("bfloat16", 2)])
 def test_a_sum_of_very_few_terms_is_right(precision, terms):
     weight, x = tf.Variable(real_numbers((terms, 200_000))), real_numbers((1, terms))
@@ -109,7 +116,19 @@ def test_a_sum_of_very_few_terms_is_right(precision, terms):
     assert error(optimized(x), x @ weight) < 0.005
 
 
-@pytest.mark.parametrize("layer", [dense, convolution])
+def pooled():
+    fn, weight, x, shape = convolution()
+    return (lambda x: tf.nn.max_pool2d(fn(x), 2, 2, "SAME")), weight, x, shape
+
+
+def after_winograds_form():
+    """The first convolution stays in float32, as it goes into a logarithm."""
+    fn, weight, _, _ = convolution()
+    first, x = tf.Variable(real_numbers((3, 3, 64, 64), seed=2)), real_numbers((3, 28, 28, 64)).numpy()
+    return (lambda x: fn(tf.math.log1p(abs(tf.nn.conv2d(x, first, 1, "SAME"))))), weight, x, (None, 28, 28, 64)
+
+
+@pytest.mark.parametrize("layer", [dense, convolution, pooled, after_winograds_form])
 def test_a_row_does_not_depend_on_the_others(layer):
     call, _, _, x = narrowed(layer, "int8")
     expected = call(x)[1]
@@ -134,6 +153,20 @@ def test_what_is_not_finite_is_passed_on(layer, precision):
                 assert (~actual).reshape(-1, actual.shape[-1]).any(0).sum() <= 1  # Only the weight's own column.
             else:
                 assert (~actual).reshape(len(x), -1).any(1).sum() == 1
+
+
+@pytest.mark.parametrize("precision", NARROW)
+def test_long_masked_attention_is_close_and_keeps_its_examples_apart(precision):
+    keras.utils.set_random_seed(0)
+    layer, x = keras.layers.MultiHeadAttention(2, 64), real_numbers((2, 1024, 128)).numpy()
+    expected = layer(x, x, use_causal_mask=True)
+    optimized = Optimized(lambda x: layer(x, x, use_causal_mask=True), precision=precision)
+    actual = optimized(tf.constant(x))
+    assert 1e-4 < error(actual, expected) < 0.025
+    x[0, 700, 5] = np.nan
+    first, second = optimized(tf.constant(x)).numpy()
+    assert np.isnan(first[700:]).all()
+    np.testing.assert_array_equal(second, actual[1])
 
 
 @pytest.mark.parametrize("scale", [0, 1e-25, 1e25])
@@ -234,6 +267,11 @@ def test_the_report_names_the_layers_that_are_not_excluded(kept, expected):
     report = ipu.explain(small_model(), precision="int8", keep_float32=kept)
     assert layers_in(report) == expected
     assert re.search(rf"int8 +{len(expected)} +{', '.join(expected)}\n", str(report))
+
+
+def test_the_report_names_an_exclusion_that_matches_nothing():
+    report = ipu.explain(small_model(), precision="int8", keep_float32=["first", "lsat"])
+    assert "no layer here matches: lsat\n" in str(report)
 
 
 @pytest.mark.parametrize(

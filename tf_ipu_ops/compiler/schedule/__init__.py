@@ -98,7 +98,10 @@ def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Sc
     steady = preparation.steady_buffers(stages, kernel)
     stages, masked = masking.find_reaches(stages, costs, steady | variables, kernel.results)
     stages, checks = winograd.use_fewer_products(stages, costs, steady)
-    kernel = dataclasses.replace(kernel, checks=kernel.checks + masked + checks)
+    if precisions:  # See `Builder.check_special`.
+        stages = live_stages(stages, kernel.results)
+    else:
+        kernel = dataclasses.replace(kernel, checks=kernel.checks + masked + checks)
     announce(watch, "saving multiplications", kernel, stages)
     steady = preparation.steady_buffers(stages, kernel)
     whole = {stage.writes[0].buffer for stage in stages if isinstance(stage, Contraction) and stage.origin in uncut}

@@ -93,7 +93,7 @@ def _pooled(b: Lowering, primitive: str, x: View, axes: Sequence[Axis]) -> View:
 
 def _checked(b: Lowering, top: View) -> View:
     """TensorFlow's kernels disagree about windows with NaN or nothing finite, so those are left to them."""
-    b.check(b.map(lambda x: ~(x > -math.inf), top))
+    b.check_special(b.map(lambda x: ~(x > -math.inf), top))
     return top
 
 

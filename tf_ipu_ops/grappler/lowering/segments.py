@@ -41,7 +41,7 @@ def unsorted(b: Lowering, node: Node, data: View, labels: View, segments: View) 
     b.check(b.map(lambda i, n: cast(i, "int64") >= n, labels, b.number(count)))
     out = reduce_segments(b, primitive, b.widened(data), labels, count)
     if primitive in ("maximum", "minimum") and data.dtype in dtypes.FLOATS:
-        b.check(b.map(lambda x: x != x, out))  # Whether TensorFlow passes a NaN on depends on its position.
+        b.check_special(b.map(lambda x: x != x, out))  # Whether TensorFlow passes a NaN on depends on its position.
         start = math.copysign(dtypes.LARGEST[data.dtype], -1 if primitive == "maximum" else 1)
         out = b.map(lambda x: apply(primitive, x, start), out)
     return b.cast(out, data.dtype)

@@ -69,6 +69,7 @@ def fuse(graph: Graph, options: Options, record: Record) -> None:
     outputs: dict[Output, Output] = {}
     weights = Weights(graph, analysis.branches)
     record.precision, precisions = options.precision, precision.allowed(graph, options, record.function)
+    record.unmatched = precision.unmatched(graph, options)
     for members in found:
         try:
             costs.require_gain(members, analysis, members[0] in enclosed)
@@ -117,6 +118,7 @@ def _kernel_node(
 ) -> KernelNode:
     inside = set(members)
     b = Lowering(analysis.consumers)
+    b.kernel.precisions = {member.name: precisions[member.name] for member in members if member.name in precisions}
     views: dict[Output, View] = {}
     arguments: list[Output] = []
     expected = _freed({x: x.type for member in members for x in member.inputs if x.node not in inside})
@@ -145,7 +147,6 @@ def _kernel_node(
         fixed = {buffer: x for buffer, x in fixed.items() if not weights.is_gathered(x)}
     kernel.passing = {buffer for buffer, x in fixed.items() if is_enclosed and weights.is_so_only_in_loop(x)}
     kernel.steady = {buffer for buffer, x in fixed.items() if x in weights} | kernel.passing
-    kernel.precisions = {member.name: precisions[member.name] for member in members if member.name in precisions}
     return KernelNode(
         name=_name(graph, members, analysis),
         op="IpuStatefulKernel" if b.handles else "IpuKernel",

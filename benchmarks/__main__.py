@@ -24,7 +24,7 @@ from benchmarks.suite import Suite, figure, matches
 SUITES = (
     *("kernels", "models", "calls", "fit", "predict", "memory", "first_call"),
     *("new_batch", "fallback", "pass_time", "sweep", "burgers", "ops"),
-    *("training", "loops", "threads", "thread_memory", "open_sizes"),
+    *("training", "loops", "small_loops", "threads", "thread_memory", "open_sizes"),
 )
 HUB_SUITES = ("inference", "pretrained", "architectures", "precision", "int8_inference")
 ROOT = Path(__file__).parents[1]

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
+
 import pytest
 
 from tests.grappler import differential
 from tests.grappler.harness import needs_the_pass
-from tf_ipu_ops.compiler import codegen
+from tf_ipu_ops.compiler import codegen, inlining
 from tf_ipu_ops.compiler.codegen.function import Function
+from tf_ipu_ops.compiler.inlining.code import Code
+from tf_ipu_ops.compiler.plan_format import Cell
 from tf_ipu_ops.compiler.routines import Assembler
 from tf_ipu_ops.compiler.schedule import blocks, loop_fusion
 from tf_ipu_ops.compiler.target import host
@@ -162,6 +166,35 @@ def test_a_routine_that_takes_the_wrong_arm(planted):
 
     planted.setattr(nesting, "Choice", swapped)
     assert_noticed(planted, "nested_loops")
+
+
+def test_registers_that_are_shared_although_both_are_needed(planted):
+    liveness = Assembler.liveness
+
+    def share_all(assembler, updating, share=Assembler.share_registers):
+        planted.setattr(Assembler, "liveness", lambda self: ([], [0] * self.here))
+        share(assembler, updating)
+        planted.setattr(Assembler, "liveness", liveness)
+
+    planted.setattr(Assembler, "share_registers", share_all)
+    assert_noticed(planted, "nested_loops")
+
+
+def test_a_layout_of_which_the_shim_is_not_told(planted):
+    planted.setattr(inlining, "Cell", lambda *fields: Cell(*fields[:-1], []))
+    assert_noticed(planted, "shuffling_loop")
+
+
+def test_a_cache_that_is_updated_at_its_first_row(planted):
+    start = Code._start
+    planted.setattr(Code, "_start", lambda code, whole, indices: start(code, whole, []))
+    assert_noticed(planted, "caching_loop")
+
+
+def test_a_packed_list_that_does_not_grow(planted):
+    write = Code.write
+    planted.setattr(Code, "write", lambda code: re.sub(r"zext i1 (\S+) to i64", "add i64 0, 0", write(code)))
+    assert_noticed(planted, "listing_loop")
 
 
 def test_a_partial_sum_that_starts_from_one(planted):

@@ -16,7 +16,7 @@ import pytest
 
 from tests.grappler import differential
 from tests.grappler.harness import needs_the_pass
-from tests.grappler.random_graphs import open_sizes
+from tests.grappler.random_graphs import open_sizes, small_loops
 
 pytestmark = [needs_the_pass, pytest.mark.hypothesis]
 
@@ -55,6 +55,11 @@ def test_with_any_options():
 def test_with_open_sizes():
     names = " ".join(step.__name__ for step in open_sizes.STEPS)
     check_many(0.5, (1, 4), lambda rng: {"only": f"{names} binary reduce reshape"})
+
+
+def test_with_small_loops():
+    names = " ".join(step.__name__ for step in small_loops.STEPS)
+    check_many(0.3, (1, 4), lambda rng: {"only": f"{names} nested_loops"})
 
 
 def test_with_1_to_64_threads():

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from tf_ipu_ops.compiler import repetition, schedule
 from tf_ipu_ops.compiler.costs import Costs
+from tf_ipu_ops.compiler.inlining import inline
+from tf_ipu_ops.compiler.inlining.operations import ListAction, ListOperation, Operation, Update
 from tf_ipu_ops.compiler.jit import mapped
 from tf_ipu_ops.compiler.machine import Machine, host
 from tf_ipu_ops.compiler.plan_format import Routine, flatten, header
 from tf_ipu_ops.compiler.printer import showing
 from tf_ipu_ops.compiler.program import Program
-from tf_ipu_ops.compiler.routines import Assembler
+from tf_ipu_ops.compiler.routines import Assembler, Form
 from tf_ipu_ops.compiler.schedule.memory import Memory
 from tf_ipu_ops.compiler.schedule.steps import Watch
 from tf_ipu_ops.compiler.target import UnsupportedTargetError
@@ -17,15 +19,21 @@ from tf_ipu_ops.ir.kernel import Kernel
 
 __all__ = [
     "Assembler",
+    "Form",
+    "ListAction",
+    "ListOperation",
     "Machine",
     "Memory",
+    "Operation",
     "Program",
     "Routine",
     "UnsupportedTargetError",
+    "Update",
     "compile",
     "flatten",
     "header",
     "host",
+    "inline",
     "mapped",
     "showing",
 ]

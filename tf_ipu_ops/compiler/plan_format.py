@@ -158,6 +158,8 @@ class Instruction(NamedTuple):
 
     RUN runs a node, and MOVE copies all its inputs to its outputs at once. BRANCH goes to the one of `targets` that
     its input numbers, or else to the last. An input that it `takes` is needed by nothing later, and is emptied.
+
+    If `entry` is not -1, the routine's machine code may take over here. If that stops here, it leaves `stale` to empty.
     """
 
     action: Action
@@ -167,6 +169,31 @@ class Instruction(NamedTuple):
     outputs: List[int]
     release: List[int]
     targets: List[int]
+    entry: int
+    stale: List[int]
+
+
+class Holding(enum.IntEnum):
+    """A frame has a register's elements, or the address of its elements, of its packed list, or of its variable's."""
+
+    VALUE, ADDRESS, LIST, VARIABLE = range(4)
+
+
+class Cell(NamedTuple):
+    """A register's part of the frame. A value's elements lie at `positions`, or in order if there are none."""
+
+    holding: Holding
+    dtype: int
+    shape: List[int]
+    offset: int
+    positions: List[int]
+
+
+class Entry(NamedTuple):
+    """The registers that the machine code needs if it starts here, and those that it may change."""
+
+    needed: List[int]
+    changed: List[int]
 
 
 class Routine(NamedTuple):
@@ -175,6 +202,9 @@ class Routine(NamedTuple):
     registers: int
     instructions: List[Instruction]
     results: List[int]
+    cells: List[Cell]
+    entries: List[Entry]
+    frame_bytes: int
 
 
 def flatten(record: Any, words: list[int]) -> list[int]:

@@ -60,6 +60,10 @@ class LoopReport(NamedTuple):
     """The name of the op that runs the loop, with all that is nested in it."""
     steps: tuple[tuple[str, str], ...]
     """The name and the op of each kernel and each stock op that it calls."""
+    inlined: frozenset[str] = frozenset()
+    """The names of those that have become part of the loop's own machine code."""
+    source: str = ""
+    """The LLVM IR of that code."""
 
 
 class InplaceChoice(NamedTuple):

@@ -21,6 +21,7 @@ from tests.grappler.lowering import (
     test_rearranging,
     test_reductions,
     test_resizing,
+    test_scatters,
     test_segments,
     test_shapes,
     test_variables,
@@ -44,6 +45,7 @@ TABLES = (
     test_rearranging,
     test_reductions,
     test_resizing,
+    test_scatters,
     test_segments,
     test_shapes,
 )

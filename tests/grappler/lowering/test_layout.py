@@ -11,6 +11,7 @@ from tests.grappler.lowering.cases import (
     N,
     check,
     check_declined,
+    check_raises,
     every_variant,
     with_gradients,
 )
@@ -46,6 +47,15 @@ CASES = [
     Case("StridedSlice", lambda x: x[:, 1:-1, ::2], [(N, 5, 41)], SIZES),
     Case("StridedSlice", lambda x: [x[-1], x[0, ::-1], x[..., None, 2], x[None, :, -2::-3]], [(N, 8, 5)]),
     Case("StridedSlice", lambda x: [x[-100:100, 7:0:-2], x[2, 3]], [(6, 9)]),
+    Case(
+        "StridedSlice",
+        lambda x, i: [x[:, i], x[..., 1:, None, i], x[::-1, i, ::2]],
+        [(N, 5, 21), Labels((), -5, 4)],
+        SIZES,
+    ),
+    Case("StridedSlice", lambda x, i: [x[i[0], :, i[1]], x[::-1][i[0], 1, i[1]]], [(4, 3, 6), Labels((2,), -4, 3)]),
+    Case("Slice", lambda x, i: tf.slice(x, [0, i, 1], [-1, 2, 3]), [(N, 6, 21), Labels((), 0, 4)]),
+    Case("Slice", lambda x, i: tf.slice(x, i, [2, 17]), [(6, 21), Labels((2,), 0, 4, "int64")]),
     Case("StridedSliceGrad", with_gradients(lambda x: x[:, 1:3, -1]), [(N, 4, 5)], ("float32", "float16")),
     Case("StridedSliceGrad", with_gradients(lambda x: x[:, ::-2, 1::3]), [(N, 4, 8)]),
     Case("Pad", lambda x: tf.pad(x, [[0, 0], [1, 2], [0, 3]]), [(N, 4, 17)], SIZES),
@@ -78,6 +88,13 @@ def test_matches_eager_tensorflow(case, dtype, known):
 )
 def test_declines_what_depends_on_an_unknown_size(fn, reason):
     check_declined(fn, [whole_numbers((4, 3))], reason, [tf.TensorSpec([None, 3])])
+
+
+@pytest.mark.parametrize(
+    ("fn", "indices"), [(lambda x, i: x[:, i], (5, -6, 2**31 - 1)), (lambda x, i: tf.slice(x, [0, i], [2, 2]), (4, -1))]
+)
+def test_a_position_out_of_range_raises_tensorflows_error(fn, indices):
+    check_raises(fn, [[whole_numbers((4, 5)), tf.constant(i)] for i in indices], "out of bounds|Expected")
 
 
 def test_moves_every_bit_pattern_unchanged():

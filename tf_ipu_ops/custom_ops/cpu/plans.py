@@ -27,18 +27,19 @@ def link(programs: Sequence[Program], resident: bool = False) -> list[Linked]:
     `resident` instead, and their numbers are packed as varints.
     """
     linked = []
-    for record, image, sources in Program.link(programs, _dtype_number):
+    for record, image, sources in Program.link(programs, dtype_number):
         address = _resident.setdefault(image, _resident.get(image) or mapped(image))[1] if resident else 0
         packed = attr_value_pb2.AttrValue.ListValue(i=flatten(record, [address]), s=[image] * (not resident))
         linked.append(Linked(runtime.seal(packed.SerializeToString()), sources))
     return linked
 
 
-def routine_attribute(routine: Routine, nodes: bytes) -> bytes:
+def routine_attribute(routine: Routine, nodes: bytes, code: bytes) -> bytes:
     """The `routine` attribute of a loop's op. `nodes` is a GraphDef of those that its instructions number."""
-    return runtime.seal(attr_value_pb2.AttrValue.ListValue(i=flatten(routine, []), s=[nodes]).SerializeToString())
+    packed = attr_value_pb2.AttrValue.ListValue(i=flatten(routine, []), s=[nodes, code])
+    return runtime.seal(packed.SerializeToString())
 
 
 @functools.lru_cache(maxsize=None)
-def _dtype_number(dtype: str) -> int:
+def dtype_number(dtype: str) -> int:
     return int(tf.as_dtype(dtype).as_datatype_enum)

@@ -11,7 +11,7 @@ from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.ir.kernel import Contraction
 
 FREE_OPS = frozenset({"_Arg", "_Retval", "Const", "Identity", "NoOp", "ReadVariableOp", *CONTROL_FLOW})
-_VIEWS = ("Reshape", "ExpandDims", "Squeeze", "EnsureShape", "StopGradient", "VariableShape")
+VIEWS = ("Reshape", "ExpandDims", "Squeeze", "EnsureShape", "StopGradient", "VariableShape")
 _HEAVY_COST = 8
 """From this many instructions an element, generated code beats TensorFlow's even for a single op."""
 _FEWEST_SCALAR_OPS = 4
@@ -24,7 +24,7 @@ def require_gain(members: Sequence[Node], analysis: Analysis, is_enclosed: bool)
     stages = [stage for node in working for stage in analysis.stages[node]]
     if any(isinstance(node, MarkedNode) for node in working):
         return
-    if is_enclosed and any(node.op not in _VIEWS and node.op not in FREE_OPS for node in members):
+    if is_enclosed and any(node.op not in VIEWS and node.op not in FREE_OPS for node in members):
         return
     if len(working) < 2:
         is_heavy = any(stage.cost >= _HEAVY_COST or isinstance(stage, Contraction) for stage in stages)

@@ -33,7 +33,7 @@ def find_regions(
 ) -> list[list[Node]]:
     """Nodes that are `enclosed` in a loop's op run in turn anyway, so they need no link to share a region."""
     together = {node for node in enclosed if not branches[node].is_in_arm}
-    idle = {node for node in enclosed if node.op in ("NoOp", "Identity", "NextIteration")}
+    idle = {node for node in enclosed if node.op in ("NoOp", "Identity", "NextIteration") or node in analysis.stages}
     waits = Waits(graph).groups(analysis.stages)
     kinds: dict[Node, Hashable] = {node: (node.device, branches[node], waits[node]) for node in analysis.stages}
     parents = graph.parents()

@@ -14,6 +14,7 @@ from tf_ipu_ops.grappler.lowering import (  # noqa: F401  Importing a family reg
     rearranging,
     reductions,
     resizing,
+    scatters,
     segments,
     shapes,
     variables,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from tf_ipu_ops.grappler.lowering.context import Lowering, axis, equal, require,
 from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.formula import Expr, cast
+from tf_ipu_ops.ir.kernel import POSITIONS
 from tf_ipu_ops.ir.sizes import Dim
 from tf_ipu_ops.ir.views import View
 
@@ -70,19 +71,45 @@ def resource_gather(b: Lowering, node: Node, handle: Output, indices: View) -> V
 @rule("GatherNd", "ResourceGatherNd")
 def gather_nd(b: Lowering, node: Node, source: View | Output, indices: View) -> View:
     x = source if isinstance(source, View) else _table(b, node, source)
+    parts = index_parts(b, x, indices)
+    table = b.reshape(x, (sizes.product(x.shape[: len(parts)]), *x.shape[len(parts) :]))
+    return b.gather(table, flat_index(b, parts, x.shape[: len(parts)]), 0)
+
+
+def index_parts(b: Lowering, x: View, indices: View) -> list[View]:
+    """The indices into each leading axis of `x`, checked, from the last axis of `indices`."""
     require(indices.rank >= 1 and isinstance(indices.shape[-1], int), "the length of its indices is unknown")
     depth, last = sizes.estimate(indices.shape[-1]), indices.rank - 1
     require(1 <= depth <= min(x.rank, _DEEPEST_INDEX), "its indices do not fit its operand's rank")
     parts = [indices.slice(last, i, 1).transpose(range(last)) for i in range(depth)]
     for part, limit in zip(parts, x.shape):
         check_indices(b, part, limit)
-    table = b.reshape(x, (sizes.product(x.shape[:depth]), *x.shape[depth:]))
-    return b.gather(table, _flat_index(b, parts, x.shape[:depth]), 0)
+    return parts
 
 
-def _flat_index(b: Lowering, parts: Sequence[View], shape: Sequence[Dim]) -> View:
+def window(b: Lowering, x: View, starts: Mapping[int, View], shape: Sequence[Dim]) -> View:
+    """The part of `x` of that `shape` which begins at `starts` along some axes, and at 0 along the others."""
+    if x.bounds or x.buffer is POSITIONS or not all(sizes.at_least(x.strides[at], 0) for at in starts):
+        x = b.copy(x)
+    rooms = {at: x.shape[at] - shape[at] for at in starts}
+    for at, start in starts.items():
+        b.assume(rooms[at], 0, "its bounds are out of range")
+        check_indices(b, start, rooms[at] + 1)
+    steps = [x.strides[at] for at in starts]
+    if len(starts) == 1:
+        (index,), (pitch,), (last,) = starts.values(), steps, rooms.values()
+    else:
+        index, pitch, last = _weighted(b, [*starts.values()], steps), 1, sum(map(operator.mul, rooms.values(), steps))
+    return b.gather(x.restrided((sizes.extent(last + 1), *shape), lambda strides: (pitch, *strides)), index, 0)
+
+
+def flat_index(b: Lowering, parts: Sequence[View], shape: Sequence[Dim]) -> View:
+    pitches = [sizes.product(shape[i + 1 :]) for i in range(len(shape))]
+    return parts[0] if len(parts) == 1 else _weighted(b, parts, pitches)
+
+
+def _weighted(b: Lowering, parts: Sequence[View], weights: Sequence[Dim]) -> View:
     def formula(*scalars: Expr) -> Expr:
         return functools.reduce(operator.add, (cast(i, "int64") * n for i, n in zip(scalars, scalars[len(parts) :])))
 
-    pitches = [b.number(sizes.product(shape[i + 1 :])) for i in range(len(shape))]
-    return parts[0] if len(parts) == 1 else b.map(formula, *parts, *pitches)
+    return b.map(formula, *parts, *map(b.number, weights))

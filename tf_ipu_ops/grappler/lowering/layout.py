@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from tf_ipu_ops.grappler.graph import Node
+from tf_ipu_ops.grappler.graph import Node, Output
 from tf_ipu_ops.grappler.lowering.context import (
     Lowering,
     axes,
@@ -18,6 +18,7 @@ from tf_ipu_ops.grappler.lowering.context import (
     rule,
     shape_of,
 )
+from tf_ipu_ops.grappler.lowering.gathers import window
 from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.formula import cast, select
@@ -132,9 +133,25 @@ def _part(b: Lowering, x: View, at: int, start: Dim, length: Dim) -> View:
 @rule("Slice")
 def slice_(b: Lowering, node: Node, x: View, begin: View, size: View) -> View:
     require(begin.shape == size.shape == (x.rank,), "its bounds are not valid")
-    for i, (start, length) in enumerate(zip(known(begin, "start"), known(size, "size"))):
-        x = _part(b, x, i, start, x.shape[i] - start if length == -1 else length)
-    return x
+    starts, lengths = _entries(node.inputs[1], begin), known(size, "size")
+    for i, (start, length) in enumerate(zip(starts, lengths)):
+        if isinstance(start, View):
+            require(sizes.is_extent(length), "its start cannot be known before it runs")
+        else:
+            x = _part(b, x, i, start, x.shape[i] - start if length == -1 else length)
+    moving = {i: start for i, start in enumerate(starts) if isinstance(start, View)}
+    return window(b, x, moving, [lengths[i] if i in moving else n for i, n in enumerate(x.shape)]) if moving else x
+
+
+def _entries(source: Output, x: View) -> list[Any]:
+    """The elements of a vector of indices: numbers where they are known, and otherwise views."""
+    require(x.dtype in INDEX_TYPES or x.known is not None, f"its indices are {x.dtype}; cast them to int32")
+    require(isinstance(x.size, int), "its bounds cannot be known before it runs")
+    if x.known is not None:
+        return known(x, "bounds")
+    parts = source.node.inputs if source.node.op == "Pack" else ()
+    fixed = {i: part.type.known.item() for i, part in enumerate(parts) if part.node.op == "Const"}
+    return [fixed.get(i, x.slice(0, i, 1).transpose(())) for i in range(sizes.estimate(x.size))]
 
 
 def _strided(b: Lowering, node: Node, x: View, bounds: Sequence[View]) -> tuple[View, list[tuple[Dim, Dim, int]]]:
@@ -142,13 +159,14 @@ def _strided(b: Lowering, node: Node, x: View, bounds: Sequence[View]) -> tuple[
     require(all(bound.rank == 1 and bound.shape == bounds[0].shape for bound in bounds), "its bounds are not valid")
     names = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     masks = {name: node.attribute(f"{name}_mask", 0) for name in names}
-    entries = list(zip(known(bounds[0], "start"), known(bounds[1], "end"), integers(bounds[2], "step")))
+    entries = list(zip(*map(_entries, node.inputs[1:3], bounds), integers(bounds[2], "step")))
     flags = [{name for name in names if masks[name] >> i & 1} for i in range(len(entries))]
     spare = x.rank - sum(not own & {"ellipsis", "new_axis"} for own in flags)
     ellipses = sum("ellipsis" in own for own in flags)
     require(spare >= 0 and ellipses <= 1, "its bounds are not valid")
     ranges: list[tuple[Dim, Dim, int]] = []
     shape: list[Dim] = []
+    moving: dict[int, View] = {}
     for (start, stop, step), own in (*zip(entries, flags), *[((0, 0, 1), {"ellipsis"})] * (1 - ellipses)):
         if "ellipsis" in own:
             rest = x.shape[len(ranges) : len(ranges) + spare]
@@ -156,6 +174,11 @@ def _strided(b: Lowering, node: Node, x: View, bounds: Sequence[View]) -> tuple[
             shape.extend(rest)
         elif "new_axis" in own:
             shape.append(1)
+        elif "shrink_axis" in own and isinstance(start, View):
+            require(step > 0 and node.op == "StridedSlice", "its start cannot be known before it runs")
+            size = x.shape[len(ranges)]
+            moving[len(ranges)] = b.map(lambda i, n: cast(i, "int64") + select(i < 0, n, 0), start, b.number(size))
+            ranges.append((0, size, 1))
         elif "shrink_axis" in own:
             require(step > 0, "its index is not valid")
             start = _position(b, start, x.shape[len(ranges)])
@@ -163,10 +186,14 @@ def _strided(b: Lowering, node: Node, x: View, bounds: Sequence[View]) -> tuple[
             ranges.append((start, 1, 1))
         else:
             ends = (None if "begin" in own else start, None if "end" in own else stop)
+            for end, what in zip(ends, ("start", "end")):
+                require(not isinstance(end, View), f"its {what} cannot be known before it runs")
             ranges.append(_range(b, *ends, step, x.shape[len(ranges)]))
             shape.append(ranges[-1][1])
     for i, (start, length, step) in enumerate(ranges):
         x = x.slice(i, start, length, step)
+    if moving:
+        x = window(b, x, moving, [1 if i in moving else size for i, size in enumerate(x.shape)])
     return b.reshape(x, shape), ranges
 
 

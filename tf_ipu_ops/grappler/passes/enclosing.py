@@ -7,12 +7,12 @@ are among those that the executor may give.
 from __future__ import annotations
 
 import dataclasses
-from typing import Container, Sequence
+from typing import Container, Iterable, Sequence
 
 import tensorflow as tf
-from tensorflow.core.framework import graph_pb2
+from tensorflow.core.framework import attr_value_pb2, graph_pb2
 
-from tf_ipu_ops.compiler import Assembler
+from tf_ipu_ops.compiler import Assembler, Form, Operation, host, inline
 from tf_ipu_ops.custom_ops.cpu import plans
 from tf_ipu_ops.grappler import marks
 from tf_ipu_ops.grappler.analysis import loops
@@ -21,9 +21,11 @@ from tf_ipu_ops.grappler.analysis.nesting import SWITCHES, Choice, Loop, Step, f
 from tf_ipu_ops.grappler.graph import Graph, Node, Output, attribute_value, carried, constant_node
 from tf_ipu_ops.grappler.lowering import RULES
 from tf_ipu_ops.grappler.options import Options
+from tf_ipu_ops.grappler.passes import operations
 from tf_ipu_ops.grappler.passes.emission import proven_shapes
 from tf_ipu_ops.grappler.passes.fusion import KernelNode
 from tf_ipu_ops.grappler.record import LoopReport, Record
+from tf_ipu_ops.ir import sizes
 
 _ALIASES = (*SWITCHES, "Enter", "Exit", "NextIteration", "LoopCond", "Identity", "IdentityN", "StopGradient")
 
@@ -41,6 +43,43 @@ def enclose_loops(graph: Graph, options: Options, record: Record) -> None:
     enclosed = {node for enclosure in chosen for node in enclosure.nodes}
     graph.nodes = [*(node for node in graph if node not in enclosed or node in replacements), *made]
     graph.substitute(replacements)
+    _keep_lists_packed(graph)
+
+
+def _keep_lists_packed(graph: Graph) -> None:
+    """Lists are made and stacked by routines of one instruction, where that spares a tensor for each element."""
+    consumers = graph.consumers()
+
+    def users(x: Output) -> list[Node]:
+        return [
+            own for user in consumers.get(x, ()) for own in (users(user.output()) if user.op == "Identity" else [user])
+        ]
+
+    def may_stay_packed(x: Output) -> bool:
+        knowing = (
+            user.op in ("IpuLoop", *operations.AROUND_LOOPS) and user.device == x.node.device for user in users(x)
+        )
+        return x.type.dtype == "variant" and all(knowing)
+
+    routines = {node: node for node in graph if node.op == "IpuLoop"}
+    packed: set[Node] = set()
+    for node in graph if routines else ():
+        outputs = list(map(node.output, range(len(node.types))))
+        if node.op in operations.AROUND_LOOPS and node.on_host:
+            feeds_loop = may_stay_packed(outputs[0]) and any(user.op == "IpuLoop" for user in users(outputs[0]))
+            if node in packed or (feeds_loop and node.op != "ZerosLike"):
+                writer = _Writer(node.inputs, (), outputs)
+                writer.block([node])
+                routines[node] = writer.finish(node.name, node.device, node.inputs, node.controls, graph.threads)[0]
+        if node in routines:
+            kept = [x for x in outputs if may_stay_packed(x)]
+            routines[node].attributes = {**routines[node].attributes, "_packed": _numbers(x.index for x in kept)}
+            packed.update(user for x in kept for user in users(x))
+    graph.substitute({node: routine for node, routine in routines.items() if routine is not node})
+
+
+def _numbers(values: Iterable[int]) -> attr_value_pb2.AttrValue:
+    return attr_value_pb2.AttrValue(list={"i": list(values)})
 
 
 def _enclose(graph: Graph, enclosure: loops.Enclosure, replacements: dict[Node, Node], record: Record) -> list[Node]:
@@ -63,30 +102,15 @@ def _enclose(graph: Graph, enclosure: loops.Enclosure, replacements: dict[Node, 
         return constants[x].output()
 
     arguments = list(dict.fromkeys((*(entry.inputs[0] for entry in frame), *read)))
-    types = {
-        "Tin": attribute_value([tf.as_dtype(x.type.dtype) for x in arguments]),
-        "Tout": attribute_value([node.dtype for node in exits]),
-    }
-    writer = _Writer(arguments, fixed, Node("types", "", attributes=types))
+    writer = _Writer(arguments, fixed, [node.output() for node in exits])
     writer.loop(enclosure.loop)
-    routine = writer.assembler.finish([writer.register(node.output()) for node in exits])
-    attributes = {
-        **types,
-        "shapes": proven_shapes([node.output() for node in exits]),
-        "routine": attribute_value(plans.routine_attribute(routine, writer.definitions.SerializeToString())),
-    }
-    loop = Node(
-        graph.unique_name(f"{enclosure.name}/loop"),
-        "IpuLoop",
-        first.device,
-        attributes,
-        [hoisted(x) if x in read else x for x in arguments],
-        [node.types[0] for node in exits],
-        {before: None for entry in frame for before in entry.controls if before not in inside},
-        stateful=True,
+    inputs = [hoisted(x) if x in read else x for x in arguments]
+    controls = {before: None for entry in frame for before in entry.controls if before not in inside}
+    loop, report = writer.finish(
+        graph.unique_name(f"{enclosure.name}/loop"), first.device, inputs, controls, graph.threads
     )
     replacements.update({node: _identity(node, node.name, loop.output(i)) for i, node in enumerate(exits)})
-    record.loops.append(LoopReport(loop.name, tuple((node.name, node.op) for node in writer.definitions.node[1:])))
+    record.loops.append(report)
     return [loop, *anchors, *constants.values()]
 
 
@@ -120,15 +144,41 @@ def _passed(x: Output) -> Output:
     return x.node.inputs[x.index if x.node.op == "IdentityN" else 0]
 
 
+def _form(x: Output) -> Form:
+    dtype, shape, _ = x.type
+    return Form(dtype, None if shape is None or sizes.symbols(shape) else tuple(map(sizes.estimate, shape)))
+
+
+def _operation(node: Node) -> Operation | None:
+    return node.kernel if isinstance(node, KernelNode) else operations.of_stock_op(node)
+
+
 class _Writer:
     """Nodes that only pass a tensor on share its register."""
 
-    def __init__(self, arguments: Sequence[Output], constants: Container[Node], note: Node) -> None:
-        self._constants = constants
-        self.assembler = Assembler(len(arguments))
-        self.definitions = graph_pb2.GraphDef()
+    def __init__(self, arguments: Sequence[Output], constants: Container[Node], results: Sequence[Output]) -> None:
+        self._constants, self._results = constants, results
+        self.assembler = Assembler(list(map(_form, arguments)))
         self._registers = {x: i for i, x in enumerate(arguments)}
-        note.write(self.definitions)
+        sides = {"Tin": arguments, "Tout": results}
+        types = {name: attribute_value([tf.as_dtype(x.type.dtype) for x in side]) for name, side in sides.items()}
+        self._nodes = [Node("types", "", attributes=types)]
+
+    def finish(
+        self, name: str, device: str, inputs: list[Output], controls: dict[Node, None], threads: int
+    ) -> tuple[Node, LoopReport]:
+        self.assembler.results = list(map(self.register, self._results))
+        definitions, (note, *nodes) = graph_pb2.GraphDef(), self._nodes
+        for node in self._nodes:
+            node.write(definitions, [x.name for x in node.inputs])
+        known = {i: own for i, node in enumerate(nodes, 1) if (own := _operation(node)) is not None}
+        packing = {i for i, node in enumerate(nodes, 1) if node.op in operations.ON_PACKED_LISTS}
+        code = inline(self.assembler, known, packing, host(threads), plans.dtype_number)
+        routine = plans.routine_attribute(code.routine, definitions.SerializeToString(), code.image)
+        attributes = {**note.attributes, "shapes": proven_shapes(self._results), "routine": attribute_value(routine)}
+        op = Node(name, "IpuLoop", device, attributes, inputs, [x.type for x in self._results], controls, stateful=True)
+        inlined = frozenset(node.name for i, node in enumerate(nodes, 1) if i in code.nodes)
+        return op, LoopReport(name, tuple((node.name, node.op) for node in nodes), inlined, code.source)
 
     def register(self, x: Output) -> int:
         return self._registers[self._source(x)]
@@ -139,7 +189,7 @@ class _Writer:
         return x
 
     def _define(self, outputs: Sequence[Output]) -> list[int]:
-        self._registers.update({x: self.assembler.register() for x in outputs})
+        self._registers.update({x: self.assembler.register(_form(x)) for x in outputs})
         return [self._registers[x] for x in outputs]
 
     def loop(self, loop: Loop) -> None:
@@ -154,10 +204,10 @@ class _Writer:
         state = self._define([merge.output() for merge in varying])
         self.assembler.move([self.register(carried(merge)) for merge in varying], state)
         start = self.assembler.here
-        self._block(loop.head)
+        self.block(loop.head)
         targets = self.assembler.branch(self.register(loop.test))
         body = self.assembler.here
-        self._block(loop.body)
+        self.block(loop.body)
         self.assembler.move(list(map(self.register, varying.values())), state)
         self.assembler.branch().append(start)
         targets += [self.assembler.here, body]
@@ -167,13 +217,13 @@ class _Writer:
         targets, ends = self.assembler.branch(self.register(choice.test)), []
         for i, arm in enumerate(choice.arms):
             targets.append(self.assembler.here)
-            self._block(arm)
+            self.block(arm)
             self.assembler.move([self.register(inputs[i]) for inputs in choice.merges.values()], merged)
             ends.append(self.assembler.branch())
         for end in ends:
             end.append(self.assembler.here)
 
-    def _block(self, steps: Sequence[Step]) -> None:
+    def block(self, steps: Sequence[Step]) -> None:
         for step in steps:
             if isinstance(step, Loop):
                 self.loop(step)
@@ -181,5 +231,5 @@ class _Writer:
                 self._choice(step)
             elif step.op not in (*_ALIASES, "NoOp") and step not in self._constants:
                 outputs = self._define(list(map(step.output, range(len(step.types)))))
-                self.assembler.run(len(self.definitions.node), list(map(self.register, step.inputs)), outputs)
-                step.write(self.definitions, [x.name for x in step.inputs])
+                self.assembler.run(len(self._nodes), list(map(self.register, step.inputs)), outputs)
+                self._nodes.append(step)

@@ -1,6 +1,8 @@
 // The op that runs a loop: it follows a routine's instructions on one thread, in place of TensorFlow's executor.
 #include <optional>
 
+#include "absl/algorithm/container.h"
+#include "frame.h"
 #include "lists.h"
 #include "planned_op.h"
 #include "relaunch.h"
@@ -28,8 +30,14 @@ struct LoopNode {
 // One run of a routine.
 class LoopRun {
  public:
-  LoopRun(const Routine& routine, const std::vector<LoopNode>& nodes, OpKernelContext* context)
-      : routine_(routine), nodes_(nodes), context_(context), registers_(routine.registers), relaunches_(nodes.size()) {
+  LoopRun(const Routine& routine, const char* code, const std::vector<LoopNode>& nodes, OpKernelContext* context)
+      : routine_(routine),
+        nodes_(nodes),
+        context_(context),
+        allocator_(context->get_allocator({})),
+        registers_(routine.registers),
+        frame_(routine, code, registers_.data(), context),
+        relaunches_(nodes.size()) {
     ++running_;
     params_.step_id = context->step_id();
     params_.device = context->device();
@@ -48,11 +56,18 @@ class LoopRun {
   }
   ~LoopRun() { --running_; }
 
-  absl::Status Run() {
+  // The results `packed` go only to ops that know a packed list.
+  absl::Status Run(absl::Span<const int32_t> packed) {
     port::ScopedFlushDenormal flush;
-    for (size_t next = 0; next < routine_.instructions.size();) {
+    for (size_t next = 0, end = routine_.instructions.size(); next < end;) {
+      if (const int64_t entry = routine_.instructions[next].entry; entry >= 0) {
+        TF_RETURN_IF_ERROR(Cancellation());
+        if (frame_.Run(routine_.entries[entry], &next) && next == end) break;
+      }
       const Instruction& instruction = routine_.instructions[next++];
       for (int64_t index : instruction.release) registers_[index] = Tensor();
+      for (int64_t index : instruction.inputs) frame_.Fetch(index);
+      for (int64_t index : instruction.outputs) frame_.Outdate(index);
       if (instruction.action == Action::MOVE) {
         Gather(instruction);
         for (size_t i = 0; i < arguments_.size(); ++i) registers_[instruction.outputs[i]] = std::move(arguments_[i]);
@@ -62,7 +77,12 @@ class LoopRun {
         return Blame(status, nodes_[instruction.node]);
       }
     }
-    for (size_t i = 0; i < routine_.results.size(); ++i) context_->set_output(i, registers_[routine_.results[i]]);
+    for (size_t i = 0; i < routine_.results.size(); ++i) {
+      frame_.Fetch(routine_.results[i]);
+      Tensor result = registers_[routine_.results[i]];
+      if (!absl::c_linear_search(packed, i)) PackedList::Unpack(result, allocator_);
+      context_->set_output(i, std::move(result));
+    }
     return absl::OkStatus();
   }
 
@@ -80,9 +100,14 @@ class LoopRun {
     }
   }
 
+  absl::Status Cancellation() const {
+    CancellationManager* manager = context_->cancellation_manager();
+    const bool is_cancelled = manager && manager->IsCancelled();
+    return is_cancelled ? absl::CancelledError("Loop execution was cancelled.") : absl::OkStatus();
+  }
+
   absl::Status Branch(const Instruction& instruction, size_t* next) {
-    CancellationManager* cancellation = context_->cancellation_manager();
-    if (cancellation && cancellation->IsCancelled()) return absl::CancelledError("Loop execution was cancelled.");
+    TF_RETURN_IF_ERROR(Cancellation());
     size_t choice = instruction.targets.size() - 1;
     if (!instruction.inputs.empty()) {
       const Tensor& test = registers_[instruction.inputs[0]];
@@ -106,8 +131,12 @@ class LoopRun {
       bool accepted;
       TF_RETURN_IF_ERROR(relaunch->Run(instruction, registers_.data(), team(), alone_, &accepted));
       if (accepted) return absl::OkStatus();
-    } else if (node.list.Run(instruction, registers_.data()) || node.update.Run(instruction, registers_.data())) {
+    } else if (node.list.Run(instruction, registers_.data(), allocator_) ||
+               node.update.Run(instruction, registers_.data())) {
       return absl::OkStatus();
+    }
+    for (int64_t index : instruction.inputs) {
+      if (PackedList::Unpack(registers_[index], allocator_)) frame_.Outdate(index);
     }
     return CallKernel(instruction, *node.kernel);
   }
@@ -150,8 +179,10 @@ class LoopRun {
   const Routine& routine_;
   const std::vector<LoopNode>& nodes_;
   OpKernelContext* const context_;
+  Allocator* const allocator_;
   OpKernelContext::Params params_;
   std::vector<Tensor> registers_, arguments_;
+  Frame frame_;
   std::vector<std::unique_ptr<Relaunch>> relaunches_;
   std::optional<Team> team_;
   Team alone_{nullptr};
@@ -161,14 +192,17 @@ class LoopOp : public OpKernel {
  public:
   explicit LoopOp(OpKernelConstruction* construction) : OpKernel(construction) {
     std::string serialized;
-    OP_REQUIRES_OK(construction, ParseRoutine(GetNodeAttrString(def(), "routine"), &routine_, &serialized));
+    OP_REQUIRES_OK(construction, ParseRoutine(GetNodeAttrString(def(), "routine"), &routine_, &serialized, &code_));
+    TryGetNodeAttr(def(), "_packed", &packed_);
     GraphDef graph;
     OP_REQUIRES(construction, graph.ParseFromString(serialized) && Fits(graph.node(0)),
                 absl::InvalidArgumentError("The `routine` attribute was made for other operands."));
     for (NodeDef& node : *graph.mutable_node()) OP_REQUIRES_OK(construction, Add(node, construction));
   }
 
-  void Compute(OpKernelContext* context) override { OP_REQUIRES_OK(context, LoopRun(routine_, nodes_, context).Run()); }
+  void Compute(OpKernelContext* context) override {
+    OP_REQUIRES_OK(context, LoopRun(routine_, code_.get(), nodes_, context).Run(packed_));
+  }
 
  private:
   // The routine's first node notes the types of its op.
@@ -202,6 +236,8 @@ class LoopOp : public OpKernel {
   }
 
   Routine routine_;
+  std::shared_ptr<const char> code_;
+  std::vector<int32_t> packed_;
   std::vector<LoopNode> nodes_;
 };
 

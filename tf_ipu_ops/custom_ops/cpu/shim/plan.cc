@@ -94,11 +94,15 @@ absl::Status ParsePlan(absl::string_view sealed, Plan* plan) {
   return absl::OkStatus();
 }
 
-absl::Status ParseRoutine(absl::string_view sealed, Routine* routine, std::string* nodes) {
+absl::Status ParseRoutine(absl::string_view sealed, Routine* routine, std::string* nodes,
+                          std::shared_ptr<const char>* code) {
   tensorflow::AttrValue::ListValue list;
   TF_RETURN_IF_ERROR(Unseal(sealed, "routine", &list));
   Reader(list.i().data())(*routine);
   *nodes = list.s(0);
+  Plan mapped;
+  if (!list.s(1).empty()) TF_RETURN_IF_ERROR(Map(list.s(1), &mapped));
+  *code = mapped.image;
   return absl::OkStatus();
 }
 

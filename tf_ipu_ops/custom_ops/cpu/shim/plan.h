@@ -30,7 +30,8 @@ struct Plan : PlanRecord {
 absl::Status ParsePlan(absl::string_view sealed, Plan* plan);
 
 // A routine is sealed likewise. `nodes` is the serialized GraphDef of those that it runs.
-absl::Status ParseRoutine(absl::string_view sealed, Routine* routine, std::string* nodes);
+absl::Status ParseRoutine(absl::string_view sealed, Routine* routine, std::string* nodes,
+                          std::shared_ptr<const char>* code);
 
 // Wraps rather than overflows, since the sizes are checked only once they are all known.
 inline int64_t Evaluate(const Size& size, const int64_t* symbols) {

@@ -28,8 +28,7 @@ class UpdateShortcut {
     Starts starts;
     if (!itemsize || !(is_scatter_ ? Scattered : Sliced)(whole, indices, part, &starts)) return false;
 
-    Tensor& result = registers[instruction.outputs[0]];
-    result = instruction.takes[0] && whole.RefCountIsOne() ? std::move(input(0)) : tensorflow::tensor::DeepCopy(whole);
+    Tensor result = instruction.takes[0] && whole.RefCountIsOne() ? std::move(input(0)) : tensorflow::tensor::DeepCopy(whole);
     const int64_t bytes = part.NumElements() / starts.size() * itemsize;
     const char* source = static_cast<const char*>(part.data());
     for (int64_t start : starts) {
@@ -38,6 +37,7 @@ class UpdateShortcut {
     for (size_t i = 0; i < instruction.inputs.size(); ++i) {
       if (instruction.takes[i]) input(i) = Tensor();
     }
+    registers[instruction.outputs[0]] = std::move(result);
     return true;
   }
 

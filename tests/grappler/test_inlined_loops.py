@@ -1,0 +1,211 @@
+"""A loop's own machine code gives what its instructions would, and hands over to them wherever it cannot go on."""
+
+from __future__ import annotations
+
+import pytest
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python.xla import dynamic_update_slice
+from tensorflow.python.ops import list_ops
+
+from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers, stock_copy, whole_numbers
+from tests.grappler.test_loops import COUNT, repeat, stock
+from tf_ipu_ops.compiler import target
+
+pytestmark = needs_the_pass
+
+
+def left_out(optimized):
+    return [op for loop in optimized.report.loops for name, op in loop.steps if name not in loop.inlined]
+
+
+def components(n, x):
+    def step(i, h):
+        a, b, c = tf.unstack(h, axis=1)
+        return tf.stack([b - a, tf.maximum(a, c), 1 - b], 1) + x
+
+    return repeat(n, step, x)
+
+
+def collatz(n, x):
+    def steps(k):
+        halved = lambda k: tf.cond(k % 2 == 0, lambda: k // 2, lambda: 3 * k + 1)  # noqa: E731
+        return tf.while_loop(lambda k, _: k != 1, lambda k, count: (halved(k), count + 1), (k, 0))[1]
+
+    return repeat(n * 3000, lambda i, total: total + steps(i + 1), 0)
+
+
+def positions(n, x):
+    return repeat(n, lambda i, h: h + x[i, i % 3] + x[-1 - i] + tf.slice(x, [i, 1], [3, 1])[:, 0] + x[2:5, i % 3], x[0])
+
+
+def scanning(n, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.scan(lambda h, row: tf.maximum(row - h, h), tf.tile(x, [n + 1, 1]), reverse=True)
+    return y, tape.gradient(y, x)
+
+
+def growing_list(n, x):
+    array = tf.TensorArray(x.dtype, 0, dynamic_size=True, element_shape=[3])
+    return repeat(n * 100, lambda i, array: array.write(i, x[i % 19] + tf.cast(i, x.dtype)), array).stack()
+
+
+def list_with_gaps(n, x):
+    array = tf.TensorArray(x.dtype, 30, clear_after_read=False, element_shape=[3])
+    return repeat(n, lambda i, array: array.write(2 * i + 1, array.read(i) + x[i]), array).stack()
+
+
+def list_that_others_hold(n, x):
+    array = tf.TensorArray(x.dtype, 19, clear_after_read=False).unstack(x)
+    return repeat(n, lambda i, own: own.write(i, own.read(i + 1) * 2), array).stack(), array.stack()
+
+
+def picking_from_a_list(n, x):
+    array = tf.TensorArray(x.dtype, 19, clear_after_read=False).unstack(x)
+    return repeat(n, lambda i, h: h - array.gather([i, 18 - i]), x[:2])
+
+
+def large_caches(n, x):
+    def step(i, caches):
+        rows, blocks = caches
+        rows = tf.tensor_scatter_nd_update(rows, [[i + 1], [900]], [rows[i] + x[i], x[0]])
+        return rows, dynamic_update_slice(blocks, blocks[i, :2] + x[:2, 1:], [i * 200 - 100, i % 3])
+
+    start = tf.tile(x, [50, 1])
+    return start, repeat(n, step, (start, start))
+
+
+def asserting(n, x):
+    def step(i, h):
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=i < 9, data=["too far"])]):
+            return h * 2
+
+    return repeat(n, step, x)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        *(components, collatz, positions, scanning, large_caches, asserting),
+        *(growing_list, list_with_gaps, list_that_others_hold, picking_from_a_list),
+    ],
+)
+def test_a_small_loop_is_all_one_function(fn):
+    optimized, x = Optimized(fn, [COUNT, tf.TensorSpec([19, 3])]), whole_numbers((19, 3))
+    expected = tf.function(fn, jit_compile=True, autograph=False) if fn is collatz else stock(fn)
+    for n in map(tf.constant, (6, 0, 1)):
+        assert_same(optimized(n, x), expected(n, x))
+        assert_same(x, whole_numbers((19, 3)))
+        assert not optimized.fallbacks
+    assert optimized.report.loops
+    assert not left_out(optimized)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int8", "int64"])
+def test_other_types(dtype):
+    optimized, arguments = Optimized(components), (tf.constant(3), whole_numbers((19, 3), dtype, low=-1, high=1))
+    assert_same(optimized(*arguments), stock(components)(*arguments))
+    assert not left_out(optimized)
+
+
+@pytest.mark.skipif(not target.host().is_x86, reason="This processor cannot run AVX2.")
+def test_with_avx2_only(monkeypatch):
+    monkeypatch.setenv("TF_IPU_OPS_CPU", "haswell")
+    optimized, arguments = Optimized(components), (tf.constant(3), whole_numbers((19, 3)))
+    assert_same(optimized(*arguments), stock(components)(*arguments))
+    assert "<8 x float>" in optimized.report.loops[0].source
+
+
+def test_state_in_its_own_layout_passes_through_stock_ops():
+    def fn(n, x):
+        return repeat(n, lambda i, h: tf.cond(i % 2 == 0, lambda: components(i, h), lambda: stock_copy(h) - x), x)
+
+    optimized, arguments = Optimized(fn), (tf.constant(5), whole_numbers((19, 3)))
+    assert_same(optimized(*arguments), stock(fn)(*arguments))
+    assert left_out(optimized) == ["NextAfter"]
+
+
+def test_a_tensor_of_another_shape_than_was_expected():
+    def fn(n, x):
+        shapes = (tf.TensorShape([]), tf.TensorShape(None))
+        return repeat(
+            n, lambda i, h: tf.cond(i == 2, lambda: stock_copy(h[None]), lambda: h) * 2, x, shape_invariants=shapes
+        )
+
+    optimized, arguments = Optimized(fn), (tf.constant(5), whole_numbers((4,)))
+    assert_same(optimized(*arguments), stock(fn)(*arguments))
+
+
+def test_a_list_whose_elements_differ():
+    def fn(n, x):
+        array = tf.TensorArray(x.dtype, 100, infer_shape=False, clear_after_read=False).write(99, x[:1])
+        array = repeat(n, lambda i, array: array.write(i, x + tf.cast(i, x.dtype)), array)
+        return array.read(99), array.read(n - 1)
+
+    optimized, arguments = Optimized(fn), (tf.constant(40), whole_numbers((4,)))
+    assert_same(optimized(*arguments), stock(fn)(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("step", "finish", "message"),
+    [
+        (lambda i, a: list_ops.tensor_list_push_back(a, [1.0]), None, "Tried to push item into a full list"),
+        (lambda i, a: list_ops.tensor_list_pop_back(a, "float32")[0], None, "Trying to pop from an empty list"),
+        (lambda i, a: list_ops.tensor_list_set_item(a, i, [1.0]), None, "Trying to modify element 0"),
+        (lambda i, a: list_ops.tensor_list_push_back(a, [1.0]), 3, "expected a list with 3 elements"),
+    ],
+)
+def test_a_list_gives_tensorflows_errors(step, finish, message):
+    def fn(n):
+        filled = repeat(n, step, list_ops.empty_tensor_list([1], "float32", max_num_elements=5))
+        return list_ops.tensor_list_stack(filled, "float32", num_elements=finish or -1)
+
+    for function in (stock(fn), Optimized(fn)):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            function(tf.constant(4 if finish else 9))
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (positions, "Expected size"),
+        (large_caches, "slice index 19 of dimension 0 out of bounds"),
+        (asserting, "too far"),
+        (picking_from_a_list, "list only has 19 elements"),
+        (list_with_gaps, "Trying to modify element 31"),
+    ],
+)
+def test_an_iteration_too_many_gives_tensorflows_error(fn, message):
+    count = {positions: 18, large_caches: 20, picking_from_a_list: 20, list_with_gaps: 16}.get(fn, 10)
+    for function in (stock(fn), Optimized(fn)):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            function(tf.constant(count), whole_numbers((19, 3)))
+
+
+def test_a_variable_is_updated_without_changing_what_was_read_from_it():
+    def history(wrap):
+        v, w = tf.Variable(whole_numbers((5, 3))), tf.Variable(whole_numbers((5, 3), seed=1))
+
+        def fn(n, other):
+            before = v.read_value()
+            with tf.control_dependencies([before]):
+                return before, repeat(n, lambda i, h: h + v.assign_add(h % 3) - other.assign(-other), before)
+
+        function = wrap(fn)
+        results = [function(tf.constant(4), other) for other in (w, w, v)]
+        return function, [results, v.read_value(), w.read_value()]
+
+    optimized, actual = history(Optimized)
+    assert_same(actual, history(stock)[1])
+    assert not left_out(optimized)
+
+
+def test_an_adaptive_solver():
+    tfp = pytest.importorskip("tensorflow_probability")
+
+    def fn(y):
+        return tfp.math.ode.DormandPrince().solve(lambda t, y: tf.sin(t) - y[::-1] * y, 0.0, y, [0.5, 1.0, 2.0]).states
+
+    optimized, y = Optimized(fn), tf.abs(real_numbers((5,)))
+    assert_same(optimized(y), stock(fn)(y), 1e-4)
+    assert not left_out(optimized)

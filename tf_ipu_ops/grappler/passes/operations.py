@@ -1,0 +1,65 @@
+"""Tells the compiler what a stock op in a loop does, so that the loop's own code can do it."""
+
+from __future__ import annotations
+
+from tf_ipu_ops.compiler import ListAction, ListOperation, Operation, Update
+from tf_ipu_ops.grappler.analysis.costs import VIEWS
+from tf_ipu_ops.grappler.analysis.inference import is_invariant
+from tf_ipu_ops.grappler.graph import Node, Output, carried
+from tf_ipu_ops.grappler.lowering import Declined, Lowering
+from tf_ipu_ops.grappler.lowering.context import require
+from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
+from tf_ipu_ops.ir.formula import FormulaError
+from tf_ipu_ops.ir.kernel import Kernel
+from tf_ipu_ops.ir.views import View
+
+_LIST_ACTIONS = {
+    "TensorListGetItem": ListAction.GET,
+    "TensorListGather": ListAction.GET,
+    "TensorListSetItem": ListAction.SET,
+    "TensorListPushBack": ListAction.PUSH,
+    "TensorListPopBack": ListAction.POP,
+}
+_UPDATES = {"TensorScatterUpdate": Update.SCATTER, "XlaDynamicUpdateSlice": Update.SLICE}
+AROUND_LOOPS = (*(f"TensorList{x}" for x in ("FromTensor", "Reserve", "Stack", "Length", "ElementShape")), "ZerosLike")
+ON_PACKED_LISTS = (*_LIST_ACTIONS, *AROUND_LOOPS)
+"""The shim's `lists.h` runs these on a list whose elements lie in one tensor."""
+
+
+def of_stock_op(node: Node) -> Operation | None:
+    if node.op in _LIST_ACTIONS:
+        return _on_list(node, _LIST_ACTIONS[node.op])
+    try:
+        return _UPDATES.get(node.op) or _as_kernel(node)
+    except (Declined, FormulaError):
+        return None
+
+
+def _on_list(node: Node, action: ListAction) -> ListOperation | None:
+    if action in (ListAction.SET, ListAction.PUSH):
+        grows = action == ListAction.PUSH or bool(node.attribute("resize_if_index_out_of_bounds"))
+        is_scalar = action == ListAction.PUSH or node.inputs[1].type.shape == ()
+        return ListOperation(action, grows=grows) if is_scalar else None
+    shape, is_gather, named = node.types[-1].shape, node.op == "TensorListGather", node.inputs[-1]
+    if shape is None or (action == ListAction.GET and node.inputs[1].type.shape != shape[:is_gather]):
+        return None
+    while named.node.op in ("Enter", "Switch", "Identity") or (named.node.op == "Merge" and is_invariant(named.node)):
+        named = carried(named.node)
+    stated = named.type.known.tolist() if named.node.op == "Const" and named.type.known is not None else None
+    is_whole = stated == list(shape[is_gather:])
+    return ListOperation(action, gives_zeros=is_whole) if is_whole or stated == -1 or not is_gather else None
+
+
+def _as_kernel(node: Node) -> Kernel:
+    """For one that was not worth a kernel of its own, such as a view or a variable that is only passed on."""
+    b = Lowering({})
+
+    def view(x: Output) -> View:
+        return b.receive(x.type if x.type.dtype in INDEX_TYPES else x.type._replace(known=None), is_constant=False)
+
+    if node.op == "Assert":
+        require(node.inputs[0].type.shape == (), "its condition is not a scalar")
+        b.check(b.map(lambda holds: ~holds, view(node.inputs[0])))
+        return b.finish([], {})
+    require(node.op in ("ReadVariableOp", *VIEWS), "it has been refused a kernel")
+    return b.finish(b.lower(node, view), b.assigned)

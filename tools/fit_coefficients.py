@@ -164,6 +164,31 @@ def fit_piece(f: Function, centre: Any, constant: Any, low: Any, high: Any, degr
     return fit(slope, weight, low - centre, high - centre, degree - 1, bits)
 
 
+def gamma_polynomials(bits: int) -> Iterator[Entry]:
+    def entry(name: str, form: str, f: Function, weight: Function, low: Any, high: Any, degree: int) -> Entry:
+        coefficients, error = fit(f, weight, low, high, degree, bits)
+        return name, f"{form} on [{low:.4g}, {high:.4g}], within {power_of_two(error)}", coefficients
+
+    def relative(name: str, form: str, f: Function, low: Any, high: Any, degree: int) -> Entry:
+        return entry(name, form, f, lambda x: 1 / f(x), low, high, degree)
+
+    def stirling(w: Any) -> Any:
+        return mp.loggamma(1 / w) - (1 / w - 0.5) * (-mp.log(w) - 1)
+
+    def middle(t: Any) -> Any:
+        return mp.digamma(2 + t) * (2 + t) / (2 + t - zero)
+
+    zero = mp.findroot(mp.digamma, 1.46)
+    yield "DIGAMMA_ZERO", "the positive zero of digamma, as a sum", words(zero, 2, bits)
+    form = "sin(pi r) / pi = r + r z P(z), z = r^2"
+    yield entry("SINC", form, lambda z: (mp.sincpi(mp.sqrt(z)) - 1) / z, lambda z: z, 0, 0.25, 7)
+    yield relative("LGAMMA", "lgamma(2 + t) = t P(t)", lambda t: mp.loggamma(2 + t) / t, -0.75, 1, 24)
+    yield relative("STIRLING", "lgamma(x) = (x - 1/2) (log(x) - 1) + P(w), w = 1 / x", stirling, 0, 1 / 3, 13)
+    yield relative("DIGAMMA", "digamma(x) = (x - zero) P(t) / x, t = x - 2", middle, -1, 1, 20)
+    form = "digamma(x) = log(x) + w P(w), w = 1 / x"
+    yield entry("DIGAMMA_TAIL", form, lambda w: (mp.digamma(1 / w) + mp.log(w)) / w, lambda w: w, 0, 1 / 3, 12)
+
+
 def words(x: Any, count: int, bits: int) -> list[Any]:
     return [nearest(x, bits), *words(x - nearest(x, bits), count - 1, bits)] if count else []
 
@@ -181,6 +206,8 @@ def entries(dtype: str) -> Iterator[Entry]:
     yield narrowing_pieces("ERFC_PIECES", mp.erfc, 4, (7, 13)[double], bits)
     if not double:
         yield widening_pieces("TANH_PIECES", mp.tanh, 9.5, 6, bits)
+    else:
+        yield from gamma_polynomials(bits)
 
 
 def literal(value: Any, dtype: str, indent: str) -> str:

@@ -122,7 +122,7 @@ def test_a_list_in_a_branch_stays_there(taken):
     [
         lambda x: repeat(tf.cast(x[0], "int32"), lambda i, h: h * 2, x),
         lambda x: repeat(0, lambda i, h: h * 2, x),
-        lambda x: repeat(2, lambda i, h: tf.math.lgamma(h), x),
+        lambda x: repeat(2, lambda i, h: tf.math.bessel_i0e(h), x),
         lambda x: repeat(2, lambda i, h: tf.cond(i > 0, lambda: h * 2, lambda: -h), x),
         lambda x: repeat(2, lambda i, h: repeat(2, lambda j, g: g * 2, h), x),
         lambda x: tf.cond(x[0] > 9, lambda: repeat(2, lambda i, h: h * 2, x), lambda: x),

@@ -8,7 +8,7 @@ import pytest
 from tests.compiler.harness import formula_of, run, samples
 from tf_ipu_ops.ir.evaluation import evaluate
 from tf_ipu_ops.ir.formula import apply
-from tf_ipu_ops.ir.primitives import PRIMITIVES
+from tf_ipu_ops.ir.primitives import GAMMAS, PRIMITIVES
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "uint8", "bool"])
@@ -26,4 +26,5 @@ def test_every_primitive_agrees_with_generated_code(dtype):
     for op, actual, expected in zip(ops, evaluate(formula.outputs, [x, y]), run(formula, x, y)):
         assert actual.dtype == expected.dtype
         tolerance = 8 * np.finfo(dtype).eps if actual.dtype.kind == "f" else 0
-        np.testing.assert_allclose(actual.astype(float), expected.astype(float), tolerance, err_msg=op)
+        near_zeros = tolerance / 2 * (op in GAMMAS)
+        np.testing.assert_allclose(actual.astype(float), expected.astype(float), tolerance, near_zeros, err_msg=op)

@@ -22,7 +22,7 @@ def chain(x):
 
 def test_an_op_without_a_rule_has_a_reason_unless_fusion_is_off():
     def fn(x):
-        return chain(tf.math.lgamma(tf.linalg.cholesky(chain(x), name="mine")))
+        return chain(tf.math.bessel_i0e(tf.linalg.cholesky(chain(x), name="mine")))
 
     square = tf.eye(64)
     assert reasons(fn, square)["mine"] == "there is no generated code for Cholesky"

@@ -16,12 +16,12 @@ from tf_ipu_ops import compat
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.dtypes import rounded
 from tf_ipu_ops.ir.formula import Expr, Formula, Operand, apply, cast, const, placeholder, rewrite, select
-from tf_ipu_ops.ir.primitives import TRANSCENDENTALS
+from tf_ipu_ops.ir.primitives import GAMMAS, TRANSCENDENTALS
 
 Attributes = Callable[..., Any]
 """Looks up one of a node's attributes by name, with an optional default."""
 
-_INEXACT = frozenset(("add", "sub", "mul", "div", "sqrt", "pow", "atan2", *TRANSCENDENTALS))
+_INEXACT = frozenset(("add", "sub", "mul", "div", "sqrt", "pow", "atan2", *TRANSCENDENTALS, *GAMMAS))
 
 
 class StockOp(NamedTuple):
@@ -236,3 +236,5 @@ STOCK_OPS: dict[str, StockOp] = {
     "LeftShift": StockOp(_shift("shl"), dtypes.INTEGERS),
     "RightShift": StockOp(_shift("shr"), dtypes.INTEGERS),
 }
+CPU_OPS = {**STOCK_OPS, **{name.capitalize(): StockOp(_primitive(name), (*_WIDE, "float16")) for name in GAMMAS}}
+"""With those that only the CPU back end has."""

@@ -40,6 +40,22 @@ def _wide(name: str) -> Callable[..., Any]:
     return lambda *arrays: function(*(x.astype(float) for x in arrays))
 
 
+def _digamma(given: Any) -> Any:
+    """The asymptotic series, 40 steps further on."""
+    x = given.astype(np.longdouble)
+    a, turn = np.where(x <= 0, 1 - x, x), x - np.rint(x)
+    far, pi = a + 40, np.arccos(np.longdouble(-1))
+    series = np.polyval([1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12, 0], far**-2)
+    result = np.log(far) - 0.5 / far - series - sum(1 / (a + step) for step in range(40))
+    return np.select([x == 0, (x < 0) & (turn == 0), x < 0], [-np.inf, np.nan, result - pi / np.tan(pi * turn)], result)
+
+
+def _lgamma(x: float) -> float:
+    if x <= 0 and (x.is_integer() or math.isinf(x)):
+        return math.inf
+    return math.log(abs(math.gamma(x))) if 1e-300 < abs(x) < 100 else math.lgamma(x) if x < 1e305 else x * x
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: getattr(np, op) for op in ("abs", "add", "fmod", "maximum", "minimum", "floor", "ceil", "rint", "sqrt")},
     **{op: _wide(op) for op in (*TRANSCENDENTALS, "atan2") if op not in ("sigmoid", "erf", "erfc")},
@@ -48,6 +64,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
     **{"shl": np.left_shift, "shr": np.right_shift, "copysign": np.copysign, "select": np.where},
     **{"erf": _each(math.erf), "erfc": _each(math.erfc), "fma": _each(_fused)},
+    **{"lgamma": _each(_lgamma), "digamma": _digamma},
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x.astype(float))),
     "refined": lambda plain, precise: precise,
     "cast": lambda x: x,

@@ -15,12 +15,13 @@ from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
 
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.formula import Expr, walk
-from tf_ipu_ops.ir.primitives import TRANSCENDENTALS
+from tf_ipu_ops.ir.primitives import GAMMAS, TRANSCENDENTALS
 from tf_ipu_ops.ir.sizes import Dim
 
 _Stage = TypeVar("_Stage", bound="Stage")
 WORK_BYTES = 64
-_COSTS = {"input": 0, "const": 0, "div": 4, "sqrt": 6, "pow": 50, "atan2": 50, **dict.fromkeys(TRANSCENDENTALS, 16)}
+_COSTS = {"input": 0, "const": 0, "div": 4, "sqrt": 6, **dict.fromkeys(TRANSCENDENTALS, 16)}
+_COSTS.update({"pow": 50, "atan2": 50, **dict.fromkeys(GAMMAS, 120)})
 
 
 @dataclasses.dataclass(eq=False)

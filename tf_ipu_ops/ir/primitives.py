@@ -27,6 +27,7 @@ TRANSCENDENTALS = (
     *("sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
+GAMMAS = ("lgamma", "digamma")
 
 PRIMITIVES: dict[str, Primitive] = {
     **dict.fromkeys(("neg", "abs"), Primitive(1, _NUMBER)),
@@ -42,6 +43,7 @@ PRIMITIVES: dict[str, Primitive] = {
     # refined(plain, precise): the CPU back end evaluates `precise`, and the others `plain`.
     "refined": Primitive(2, _REAL),
     "fma": Primitive(3, _REAL, portable=False),
+    **dict.fromkeys(GAMMAS, Primitive(1, _REAL, portable=False)),
     "copysign": Primitive(2, _REAL, portable=False),
     # `shr` is arithmetic on signed types and logical on unsigned ones.
     **dict.fromkeys(("shl", "shr"), Primitive(2, dtypes.INTEGERS, portable=False)),

@@ -30,7 +30,7 @@ from tf_ipu_ops import compiler
 from tf_ipu_ops.compiler import Machine, Program, jit, target
 from tf_ipu_ops.grappler import marks
 from tf_ipu_ops.grappler.lowering import RULES
-from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
+from tf_ipu_ops.grappler.stock_formulas import CPU_OPS
 
 pytestmark = needs_the_pass
 TABLES = (
@@ -67,7 +67,7 @@ def test_every_rule_has_a_case():
     """Each stock formula and each of the package's ops has a test of its own; they share one rule."""
     stateful = (test_variables.OPS, test_gathers.VARIABLE_OPS, "VariableShape")
     tested = {op for ops in (*stateful, *(case.ops for case in CASES)) for op in ops.split()}
-    assert set(RULES) - tested - set(STOCK_OPS) == {marks.PACKAGE_OP, *IDENTITIES}
+    assert set(RULES) - tested - set(CPU_OPS) == {marks.PACKAGE_OP, *IDENTITIES}
 
 
 @pytest.mark.parametrize("op", IDENTITIES)

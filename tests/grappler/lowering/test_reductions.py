@@ -75,6 +75,10 @@ CASES = [
     Case("ArgMax", lambda x: tf.argmax(x, -1), [(N, 37)], (*FLOATS, "int8", "int64", "bool")),
     Case("ArgMin", lambda x: tf.argmin(x, 0, "int32"), [(N, 3, 5)], ("float32", "int32")),
     Case("ArgMax ArgMin", lambda x: [tf.argmax(x, 1), tf.argmin(x, 2)], [(N, 4, 1)]),
+    Case("TopKV2", lambda x: tf.math.top_k(x, 5), [(N, 37)], (*FLOATS, "int32", "int64")),
+    Case("TopKV2", lambda x: tf.math.top_k(x, 1, sorted=False, index_type="int64"), [(N, 2, 300)]),
+    Case("TopKV2", lambda x: tf.math.top_k(x, 11), [(N, 2, 19)], ("float32", "int32")),
+    Case("TopKV2", lambda x: [tf.sort(x), tf.argsort(x, direction="DESCENDING")], [(N, 20)]),
 ]
 
 
@@ -130,3 +134,22 @@ def test_the_place_of_an_extreme_passes_over_nan(dtype):
     assert_same(optimized(x), fn(x))
     assert {"ArgMax", "ArgMin"} <= optimized.fused_ops
     assert optimized.fallbacks == 0
+
+
+@pytest.mark.parametrize("count", [3, 9])
+def test_the_largest_among_special_values(count):
+    def fn(x):
+        return tf.math.top_k(x * 1.5, count)
+
+    optimized, lowest = Optimized(fn), [-np.inf] * 6
+    for row, fallbacks in [([0.0, -0.0, np.inf, *lowest], 0), ([-np.inf, 1, -np.inf, *lowest], 0), ([np.nan] * 9, 1)]:
+        assert_same(optimized(tf.constant([row] * 4)), fn(tf.constant([row] * 4)))
+        assert ("TopKV2" in optimized.fused_ops, optimized.fallbacks) == (True, fallbacks)
+
+
+def test_too_many_of_the_largest():
+    check_declined(lambda x: tf.math.top_k(x, 50), [whole_numbers((3, 1000))], "sorts so many")
+    check_declined(lambda x: tf.math.top_k(x, 3, sorted=False), [whole_numbers((3, 10))], "order")
+    optimized = Optimized(lambda x: tf.math.top_k(x + 1, 4), [tf.TensorSpec([2, None])])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="at least k columns"):
+        optimized(whole_numbers((2, 3)))

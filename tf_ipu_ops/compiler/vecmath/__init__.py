@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Callable, Sequence
 
-from tf_ipu_ops.compiler.vecmath import arithmetic, error_function, exponential, logarithm, power, trigonometric
+from tf_ipu_ops.compiler.vecmath import arithmetic, error_function, exponential, gamma, logarithm, power, trigonometric
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import Expr, rewrite
 from tf_ipu_ops.ir.simplify import simplify
@@ -20,6 +20,7 @@ _TWO_FORMS: dict[str, Callable[..., Expr]] = {
     **{op: getattr(exponential, op) for op in ("exp", "expm1", "sigmoid", "sinh", "cosh", "tanh")},
     **{op: getattr(logarithm, op) for op in ("log", "log1p", "asinh", "acosh", "atanh")},
     **{op: getattr(error_function, op) for op in ("erf", "erfc")},
+    **{op: getattr(gamma, op) for op in ("lgamma", "digamma")},
     "pow": power.power,
 }
 _ONE_FORM: dict[str, Callable[..., Expr]] = {

@@ -12,18 +12,29 @@ from tf_ipu_ops.grappler.graph import CONTROL_FLOW, Node, Output, TensorType, sm
 from tf_ipu_ops.grappler.lowering import RULES, Declined, Lowering
 from tf_ipu_ops.grappler.lowering.shapes import ARITHMETIC, INDEX_TYPES
 from tf_ipu_ops.grappler.marks import PACKAGE_OP
-from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
+from tf_ipu_ops.grappler.stock_formulas import CPU_OPS
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.formula import FormulaError
 from tf_ipu_ops.ir.sizes import Dim
 
 Shape = Optional[Tuple[Dim, ...]]
 
-ELEMENTWISE = frozenset({*STOCK_OPS, PACKAGE_OP, "BiasAdd"})
+ELEMENTWISE = frozenset({*CPU_OPS, PACKAGE_OP, "BiasAdd"})
 _FOR_EMPTY_OPERANDS = ELEMENTWISE | {
     *("MatMul", "BatchMatMulV2", "Einsum", "BiasAddGrad", "Sum", "Mean", "All", "Any", "Softmax", "LogSoftmax"),
     *("Identity", "Reshape", "ExpandDims", "Squeeze", "Transpose", "ReverseV2", "Tile", "BroadcastTo", "Fill"),
-    *("ZerosLike", "OnesLike", "ConcatV2", "Pack", "Split", "SplitV", "Unpack", "GatherV2", "ResourceGather"),
+    *(
+        "ZerosLike",
+        "OnesLike",
+        "EnsureShape",
+        "ConcatV2",
+        "Pack",
+        "Split",
+        "SplitV",
+        "Unpack",
+        "GatherV2",
+        "ResourceGather",
+    ),
     *("Shape", "ShapeN", "BroadcastGradientArgs", "ConcatOffset", "DynamicStitch"),
 }
 """Rules take an open size to be at least 1. What these conclude is also true of 0."""

@@ -8,17 +8,17 @@ from tf_ipu_ops.grappler import marks
 from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering import shapes
 from tf_ipu_ops.grappler.lowering.context import Lowering, broadcastable, equal, require, rule
-from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
+from tf_ipu_ops.grappler.stock_formulas import CPU_OPS
 from tf_ipu_ops.ir import dtypes
 from tf_ipu_ops.ir.formula import Expr, const, rewrite, walk
 from tf_ipu_ops.ir.simplify import simplify
 from tf_ipu_ops.ir.views import View
 
 
-@rule(*STOCK_OPS, *shapes.ARITHMETIC)
+@rule(*CPU_OPS, *shapes.ARITHMETIC)
 def stock(b: Lowering, node: Node, *operands: View) -> View:
     broadcastable(*(x.shape for x in operands))
-    op = STOCK_OPS.get(node.op)
+    op = CPU_OPS.get(node.op)
     if op and not op.broadcasts:
         for x in operands[1:]:
             equal(x.shape, operands[0].shape)
@@ -41,7 +41,7 @@ def stock(b: Lowering, node: Node, *operands: View) -> View:
 def bias_add(b: Lowering, node: Node, x: View, bias: View) -> View:
     require(x.rank >= 2 and node.attribute("data_format", "NHWC") == "NHWC", "its channels are not last")
     equal(x.shape[-1:], bias.shape)
-    return b.map(lambda *scalars: STOCK_OPS["AddV2"](node.attribute, *scalars), x, bias)
+    return b.map(lambda *scalars: CPU_OPS["AddV2"](node.attribute, *scalars), x, bias)
 
 
 @rule(marks.PACKAGE_OP)

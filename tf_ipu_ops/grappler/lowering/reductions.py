@@ -8,7 +8,8 @@ from tf_ipu_ops.grappler.graph import Node
 from tf_ipu_ops.grappler.lowering.context import Lowering, axes, axis, equal, integers, known, require, rule
 from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
 from tf_ipu_ops.ir import dtypes, sizes
-from tf_ipu_ops.ir.formula import apply, cast, select
+from tf_ipu_ops.ir.formula import Expr, apply, cast, select
+from tf_ipu_ops.ir.kernel import identity
 from tf_ipu_ops.ir.views import View
 
 _PRIMITIVES = {
@@ -22,6 +23,9 @@ _PRIMITIVES = {
 }
 _MOST_SEARCHED_AXES = 7
 """TensorFlow's kernel for `ArgMax` has no code for more."""
+_NOWHERE = 2**31 - 1
+_MOST_SEARCHES = 8
+_MOST_RANKED = 128
 
 
 @rule(*_PRIMITIVES)
@@ -48,15 +52,69 @@ def place_of_extreme(b: Lowering, node: Node, x: View, along: View) -> View:
     require(along.rank == 0 and x.rank <= _MOST_SEARCHED_AXES, "its axis is not a scalar, or it has too many axes")
     at, is_max, dtype = axis(along, x.rank), node.op == "ArgMax", x.dtype
     count, x = x.shape[at], b.cast(x, "int32" if dtype == "bool" else dtypes.working_type(dtype))
-    b.assume(2**31 - 1, count, "int32 cannot count its elements")
+    b.assume(_NOWHERE, count, "int32 cannot count its elements")
     require(x.size != 0 and node.types[0].dtype in INDEX_TYPES, "it is empty, or its result is not int32 or int64")
     if dtype in dtypes.FLOATS:
         start = dtypes.LARGEST[dtype] * (-1 if is_max else 1)
         x = b.map(lambda v: select(v > start if is_max else v < start, v, start), x)
     best = b.reduce("maximum" if is_max else "minimum", x, [at])
     places = b.reshape(b.cast(b.arange(count), "int32"), (count, *[1] * (x.rank - 1 - at)))
-    first = b.reduce("minimum", b.map(lambda v, top, i: select(v == top, i, 2**31 - 1), x, best, places), [at])
+    first = b.reduce("minimum", b.map(lambda v, top, i: select(v == top, i, _NOWHERE), x, best, places), [at])
     return b.reshape(b.cast(first, node.types[0].dtype), (*x.shape[:at], *x.shape[at + 1 :]))
+
+
+@rule("TopKV2")
+def largest(b: Lowering, node: Node, x: View, wanted: View) -> list[View]:
+    """Of equal elements the first comes first. TensorFlow's order is unspecified where there is a NaN."""
+    require(x.rank >= 1 and wanted.rank == 0 and x.dtype in dtypes.NUMBERS, "it is given no rows, or no one `k`")
+    (count,), length, last = integers(wanted, "k"), x.shape[-1], x.rank - 1
+    require(x.size != 0 and count > 0, "an operand or its result is empty")
+    require(node.attribute("sorted", True) or count == 1, "the order of its results is TensorFlow's own")
+    require(node.types[1].dtype in INDEX_TYPES, "its indices are not int32 or int64")
+    b.assume(length, count, "it wants more elements than there are")
+    b.assume(_NOWHERE, length, "int32 cannot count its elements")
+    keys, places = b.widened(x), b.cast(b.arange(length), "int32")
+    if x.dtype in dtypes.FLOATS:
+        b.check(b.map(lambda v: v != v, keys))
+    if count <= _MOST_SEARCHES:
+        found = _searched(b, keys, places, count)
+    else:
+        require(isinstance(length, int) and length <= _MOST_RANKED, "TensorFlow sorts so many elements faster")
+        found = _ranked(b, keys, places, count)
+    return [b.gather(x, found, last, last), b.cast(found, node.types[1].dtype)]
+
+
+def _follows(key: Expr, place: Expr, other_key: Expr, other_place: Expr) -> Expr:
+    return (key < other_key) | ((key == other_key) & (place > other_place))
+
+
+def _searched(b: Lowering, keys: View, places: View, count: int) -> View:
+    """The places of the largest, each found among those that follow the one before."""
+    last, lowest = [keys.rank - 1], identity("maximum", keys.dtype)
+    found: list[View] = []
+    before: list[View] = []
+    for _ in range(count):
+
+        def remaining(key: Expr, place: Expr, *earlier: Expr) -> Expr:
+            return select(_follows(key, place, *earlier), key, lowest)
+
+        def candidate(key: Expr, place: Expr, top: Expr, *earlier: Expr) -> Expr:
+            return select((key == top) & _follows(key, place, *earlier) if earlier else key == top, place, _NOWHERE)
+
+        best = b.reduce("maximum", b.map(remaining, keys, places, *before) if before else keys, last)
+        found.append(b.reduce("minimum", b.map(candidate, keys, places, best, *before), last))
+        before = [best, found[-1]]
+    return b.concat(found, last[0])
+
+
+def _ranked(b: Lowering, keys: View, places: View, count: int) -> View:
+    """The same, from the number of elements that each one follows."""
+    *rows, length = keys.shape
+    across, down = b.reshape(keys, (*rows, 1, length)), b.reshape(keys, (*rows, length, 1))
+    pairs = b.map(lambda *pair: cast(_follows(*pair), "int32"), across, places, down, b.reshape(places, (length, 1)))
+    ranks, wanted = b.reduce("add", pairs, [len(rows)]), b.reshape(places.slice(0, 0, count), (count, 1))
+    chosen = b.map(lambda rank, own, place: select(rank == own, place, 0), ranks, wanted, places)
+    return b.reshape(b.reduce("add", chosen, [len(rows) + 1]), (*rows, count))
 
 
 @rule("BiasAddGrad")

@@ -26,6 +26,7 @@ from tf_ipu_ops.grappler.graph import (
     small_constant,
 )
 from tf_ipu_ops.grappler.lowering import RULES
+from tf_ipu_ops.grappler.marks import PACKAGE_OP
 from tf_ipu_ops.ir import sizes
 
 
@@ -265,7 +266,8 @@ class Loop:
                 return values.get(x) or entries.get(x) or entries.setdefault(x, enter(x, True))
 
             for node in self.body(ends):
-                is_driven = any(x.node in self.members for x in node.inputs)
+                # The stock form of one of the package's ops has constants of its own.
+                is_driven = node.op != PACKAGE_OP and any(x.node in self.members for x in node.inputs)
                 inputs = [value(x, node.op in RULES) for x in node.inputs]
                 copy = self._rewritten(node, inputs, [] if is_driven else [pivot])
                 values.update({node.output(i): copy.output(i) for i in range(len(node.types))})

@@ -108,6 +108,8 @@ class Rows:
 
     def _is_result_with_rows(self, x: Output) -> bool:
         node = source(x).node
+        if node.op == "ZerosLike":
+            return self._is_result_with_rows(node.inputs[0])
         return any(isinstance(v, Variable) and v.result is node and role is ROWS for v, role in self.roles.items())
 
     def _operands(self, node: Node, role: Role) -> list[Role]:

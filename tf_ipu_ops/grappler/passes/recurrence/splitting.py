@@ -59,7 +59,7 @@ def _stacks(family: Sequence[Loop], rows: Rows, consumers: Mapping[Output, Seque
     pending, stacks = [v.result for v in lists], []
     while pending:
         for user in consumers.get(pending.pop().output(), ()):
-            if user.op == "Identity":
+            if user.op in ("Identity", "ZerosLike"):
                 pending.append(user)
             elif user.op == "TensorListStack":
                 own, named = proofs.lists.get(user.inputs[0]), proofs.value(user.inputs[1])
@@ -103,7 +103,7 @@ class _Batch:
         self._vector = op("ClipByValue", op("Sub", total, op("Mul", share, number([*range(count)]))), number(0), share)
         self._vector.node.types = [TensorType("int32", (count,))]
         rows.proofs.name_sizes([self._vector])
-        self.lengths = [sizes.symbol(loop.graph.unique_name("rows")) for _ in range(count)]
+        self.lengths = [sizes.symbol(loop.graph.unique_name("part_rows")) for _ in range(count)]
         self._scalars = loop.outside("Unpack", [self._vector], *["int32"] * count, T="int32", num=count, axis=0)
 
     def length(self, number: int) -> Output:
@@ -211,7 +211,7 @@ class _Part:
         length, *element = self.proofs.shape(stack.output()) or ()
         named = self._shape(element) if self.may_be_empty else self._from_outside(stack.inputs[1], SHAPE)
         shape = (length, self.batch.lengths[self.number], *element[1:])
-        return self._again(stack, [self.values[source(stack.inputs[0])], named], stack.types[0]._replace(shape=shape))
+        return self._again(stack, [self._list(source(stack.inputs[0])), named], stack.types[0]._replace(shape=shape))
 
     def _again(self, node: Node, inputs: Sequence[Output], result: TensorType) -> Output:
         copy = self.batch.loop.copy(node, inputs)

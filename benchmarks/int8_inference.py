@@ -30,5 +30,5 @@ SUITE = Suite(
         Ratio("vs best float32", tuple(runtimes.RUNTIMES), "int8"),
         Ratio("vs best int8", tuple(runtimes.INT8_RUNTIMES), "int8"),
     ),
-    seconds=6,
+    seconds=5,
 )

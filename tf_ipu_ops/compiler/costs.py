@@ -107,6 +107,10 @@ class Costs:
         """Of a result that no cache will keep until it is read."""
         return self.machine.l3 * 3 // 4
 
+    def passing_cycles(self, size: float) -> float:
+        """To write so many bytes and read them back."""
+        return size / MEMORY_BYTES_PER_CYCLE * (3 if size > self.threads * self.machine.l2 else 1)
+
     def is_long(self, elements: Dim) -> bool:
         """Whether so many float32, such as attention's scores, would not stay in the second-level cache."""
         return 4 * self.many(elements) >= self.resident_bytes

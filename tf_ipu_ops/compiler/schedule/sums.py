@@ -112,11 +112,27 @@ def _arranged_product(stage: Contraction, costs: Costs, steady: Container[Buffer
     is_small = result <= (costs.small_bytes // 2 if is_cached else costs.resident_bytes)
     is_whole = View.of(out, stage.loops).transpose(sorted(stage.kept)).is_whole  # Partial sums replace a whole buffer.
     is_batch_first = all(_spacing(largest, loop, costs) >= _spacing(largest, summed[0], costs) for loop in batch)
-    if may_cut and is_transposed and is_small and is_whole and is_batch_first and b.buffer not in steady:
-        return [stage.reordered(batch + summed + own, len(batch + summed))]
+    if may_cut and is_whole and b.buffer not in steady:
+        if is_transposed and is_small and is_batch_first and not (batch and largest is out):
+            return [stage.reordered(batch + summed + own, len(batch + summed))]
+        if batch and _sums_long_rows(stage, costs):
+            return [stage.reordered(summed + batch + own, len(summed))]
     # A cut inside the last loop that shares the weight would leave each tile a single row.
     shared = max((i + 1 for i, loop in enumerate(kept) if not b.varies(loop)), default=len(kept))
     return [stage.reordered([*kept, across, *summed], max(1, shared))]
+
+
+def _sums_long_rows(stage: Contraction, costs: Costs) -> bool:
+    """Whether each term is a row of both factors, and those dwarf all threads' results, as at Winograd's points."""
+    factors, out = stage.reads, costs.many(stage.writes[0].buffer.bytes)
+    is_outermost = all(
+        _spacing(x, term, costs) >= _spacing(x, loop, costs)
+        for x in factors
+        for term in stage.summed
+        for loop in stage.kept
+    )
+    stored = sum(sizes.estimate(x.buffer.bytes) for x in factors)
+    return is_outermost and out <= costs.scratch_bytes and 2 * costs.threads * out <= stored
 
 
 def _along_terms(stage: Contraction, costs: Costs) -> tuple[Contraction, list[Stage]] | None:

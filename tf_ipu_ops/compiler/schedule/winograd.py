@@ -35,8 +35,8 @@ gradient are more exact, so it gets four points along each axis."""
 _RUN_TERMS = 64
 """The way back from the points magnifies the error of the sums there, so they are made in short runs."""
 _FEWEST_CHANNELS = 32
-_TRANSFORM_CYCLES = 4
-"""For each vector that goes to or from the points."""
+_TRANSFORM_CYCLES = 3
+"""For each vector that goes to or from the points, and one more for every eight of those."""
 
 
 class _Axis(NamedTuple):
@@ -103,6 +103,7 @@ class _Convolution(NamedTuple):
     images: Dim
     inputs: int
     outputs: int
+    makes_filter: bool
     is_gradient: bool
     """Whether it is that of the filter or of the image."""
 
@@ -130,7 +131,7 @@ def _as_convolution(stage: Contraction) -> _Convolution | None:
         return None
     images = sizes.product(stage.loops[i] for i in loops if i not in (*paired, *inputs, *outputs))
     is_flipped = any(sizes.estimate(weight.strides[t]) < 0 for _, t in sliding)
-    return _Convolution(sliding, images, c, o, makes_filter or is_flipped)
+    return _Convolution(sliding, images, c, o, makes_filter, makes_filter or is_flipped)
 
 
 def _choices(stage: Contraction, costs: Costs, is_steady: bool) -> Iterator[_Choice]:
@@ -139,7 +140,7 @@ def _choices(stage: Contraction, costs: Costs, is_steady: bool) -> Iterator[_Cho
     if found is None:
         yield _Choice((), 0, sizes.estimate(stage.reads[1].buffer.bytes) * is_steady)
         return
-    sliding, images, c, o, is_gradient = found
+    sliding, images, c, o, makes_filter, is_gradient = found
     lanes, taps = costs.machine.lanes("float32"), [sizes.estimate(stage.loops[t]) for _, t in sliding]
     batch = sizes.estimate(images, 1 if is_steady else sizes.TYPICAL)  # Inference often runs on a single image.
     for tile in itertools.product(*([1, *(n + 1 - r for n in _POINTS if r < n <= r + 3)] for r in taps)):
@@ -153,9 +154,13 @@ def _choices(stage: Contraction, costs: Costs, is_steady: bool) -> Iterator[_Cho
         tiles = batch * math.prod(-(-costs.side(stage.loops[p]) // m) for (p, _), m in zip(sliding, tile))
         elements = math.prod(counts) * c * o
         cycles = max(tiles * elements / lanes / 2, 4 * elements / MEMORY_BYTES_PER_CYCLE)
+        cycles += 0 if is_steady else costs.passing_cycles(4 * elements) * (4 if axes else 1)
         if axes:
-            moved = tiles * (math.prod(counts) * c + math.prod(points) * o) + (0 if is_steady else 3 * elements)
-            cycles = 1.1 * (cycles + _TRANSFORM_CYCLES * moved / lanes)  # A small gain is not worth the rounding.
+            moved = tiles * (math.prod(counts) * c + math.prod(points) * o)
+            cycles += moved / lanes * (_TRANSFORM_CYCLES + math.prod(points) / 8)
+            if makes_filter:  # Either each thread has a result, or the factors are stored.
+                cycles += 2 * min(costs.threads * costs.passing_cycles(4 * elements), costs.passing_cycles(4 * moved))
+            cycles *= 1.1  # A small gain is not worth the rounding.
         yield _Choice(axes, cycles, 4 * elements * is_steady)
 
 

@@ -78,6 +78,11 @@ class Costs:
         return self.machine.l2 // 2
 
     @property
+    def shared_bytes(self) -> int:
+        """The same for a thread's share of the last level."""
+        return max(self.resident_bytes, self.machine.l3 // 2 // self.threads)
+
+    @property
     def block_bytes(self) -> int:
         """Of each tensor in a block, if several must stay in the first-level cache."""
         return self.machine.l1 // 4

@@ -82,6 +82,10 @@ class _Product:
             left = function.least(self.body.value(f"sub i64 {self.columns}, {index}"), str(lanes))
             self._panel(pointers, index, [function.first_lanes(left, lanes)])
 
+        if tiles.vectors > 2:  # One vector alone would wait for its loads.
+            paired = function.round_down(self.columns, 2 * lanes)
+            function.range(whole, paired, 2 * lanes, lambda i: self._panel(pointers, i, [None] * 2))
+            whole = paired
         function.range(whole, self.columns, lanes, last_columns)
 
     def _panel(self, start: Pointers, index: str, masks: Masks) -> None:

@@ -45,7 +45,7 @@ class Tiles:
             self.down = [loop for loop in kept if b.strides[loop] == 0]
         self.others = [loop for loop in kept if loop not in self.down]
         self.slides = depthwise.slide(stage) if self.down == kept[-1:] else 0
-        self.is_far = stage.alone and len(self.summed) == 1 and sizes.estimate(a.strides[self.summed[0]]) >= LINE
+        self.is_far = stage.alone and len(self.summed) == 1 and sizes.estimate(a.strides[self.summed[0]], LINE) >= LINE
         self.vectors = machine.tile_vectors // (2 if self.slides else 1)
         inner = (self.across, *self.down, *self.summed[-1:])
         self.strides = [

@@ -166,10 +166,12 @@ def _in_rows(phase: Phase, private: Sequence[Buffer], costs: Costs) -> BlockedPh
         most_slabs = maximum(2, touched // (4 * partial_bytes))
         chunks = minimum(chunks, most_slabs)
         conditions.append(maximum(costs.resident_bytes - partial_bytes, most_slabs - 4 * costs.threads))
-        if any(isinstance(step.stage, Contraction) and step.partial[0] for step in steps):
-            conditions.append(
-                sum(buffer.bytes for buffer in private) - 4 * partial_bytes
-            )  # Enough rows to pay for them.
+        summing = [step.stage for step in steps if isinstance(step.stage, Contraction) and step.partial[0]]
+        if summing:  # There must be enough rows to pay for them.
+            terms = {*private, *(factor.buffer for stage in summing for factor in stage.reads[:2])}
+            conditions.append(sum(buffer.bytes for buffer in terms) - 4 * partial_bytes)
+    for weight in (stage.reads[1] for stage in products if not any(map(stage.reads[1].varies, range(rank)))):
+        conditions.append(costs.resident_bytes - weight.buffer.bytes)
     if any(sizes.product(stage.loops[: stage.divisible]) != count for stage in stages) or rank < len(phase.factors):
         conditions.append(costs.resident_bytes - row_bytes)
         if not sizes.at_least(CHUNK_CYCLES, cycles // count):
@@ -200,13 +202,16 @@ def _in_panels(stage: Contraction, costs: Costs) -> BlockedPhase:
         scratch, reuse = {pack.writes[0].buffer: pack.writes[0].buffer.bytes}, 8 * REUSE_ROWS
     tile = machine.tile_rows(machine.tile_vectors)
     cached = divide_up(stage.reads[0].buffer.bytes, costs.resident_bytes)
+    if prologue:  # Each slab packs the weight again. If they would be too short to stay near, a few long ones will do.
+        is_near = minimum(1, 2 * (count * height // reuse) // cached)
+        cached = maximum(is_near * cached, divide_up(stage.reads[0].buffer.bytes, costs.shared_bytes))
     wanted = maximum(cached, divide_up(CHUNKS_PER_THREAD // 2 * threads, panels))
     unit = divide_up(tile, height)
     slabs = maximum(1, minimum(wanted, count * height // reuse))
-    if isinstance(panels, int) and panels < CHUNKS_PER_THREAD // 2 * threads:
-        # So few pieces must come out even among the threads, if that leaves a slab a few tiles.
-        even = threads // math.gcd(threads, panels)
-        slabs = maximum(slabs, minimum(divide_up(slabs, even) * even, count * height // (2 * tile)))
+    # Few pieces must come out even among the threads, if that leaves a slab a few tiles.
+    is_few = minimum(1, (CHUNKS_PER_THREAD // 2 * threads - 1) // panels)
+    even = threads // math.gcd(threads, panels if isinstance(panels, int) else 1)
+    slabs = maximum(slabs, is_few * minimum(divide_up(slabs, even) * even, count * height // (2 * tile)))
     slabs = maximum(1, minimum(maximum(slabs, threads // panels), count // unit))
     batches = sizes.product(size for size, stride in zip(grid, stage.reads[1].strides) if stride != 0)
     if sizes.at_least(batches, 4 * threads):  # Each slab then reads its weight from start to end.

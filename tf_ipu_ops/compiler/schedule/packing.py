@@ -75,7 +75,7 @@ def _should_stand_alone(stage: Contraction, costs: Costs, is_parameter: bool) ->
     if (
         is_batched
         and is_tall
-        and costs.in_one_image(a.buffer.bytes + out.buffer.bytes) > costs.many(b.buffer.bytes)
+        and 3 * costs.in_one_image(a.buffer.bytes + out.buffer.bytes) > 2 * costs.many(b.buffer.bytes)
     ):
         return False  # Alone, it would move more through memory than it spared.
     weight = sizes.product(size for size, stride in list(zip(stage.loops, b.strides))[first:] if stride != 0)

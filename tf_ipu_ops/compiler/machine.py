@@ -32,8 +32,8 @@ class ByteProduct(NamedTuple):
 BYTE_PRODUCTS = (
     ByteProduct("avx512vnni", 64, ("avx512.vpdpbusd.512",), 127, 24, True),
     ByteProduct("avxvnni", 32, ("avx512.vpdpbusd.256",), 127, 48, True),
-    ByteProduct("avx512bw", 64, ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"), 63, 128, False),
-    ByteProduct("avx2", 32, ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 63, 128, False),
+    ByteProduct("avx512bw", 64, ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"), 63, 64, False),
+    ByteProduct("avx2", 32, ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 63, 64, False),
 )
 
 

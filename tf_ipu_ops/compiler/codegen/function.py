@@ -13,9 +13,9 @@ from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.kernel import POSITIONS, Access, Buffer, Stage
 from tf_ipu_ops.ir.sizes import Dim
 
-ROWS, COLUMNS = sizes.symbol("rows"), sizes.symbol("columns")
-"""How many the block has, and its panel."""
-REACH = sizes.symbol("reach")
+ROWS, COLUMNS = sizes.symbol("%rows"), sizes.symbol("%columns")
+"""How many the block has, and its panel. No size of a kernel has such a name."""
+REACH = sizes.symbol("%reach")
 """The length of a shortened loop, which the function itself works out."""
 
 Typed = Sequence["tuple[str, str]"]

@@ -15,6 +15,8 @@ from tf_ipu_ops.ir.views import View
 
 def broadcast_shape(shapes: Sequence[Sequence[Dim]]) -> tuple[Dim, ...]:
     """The shape that NumPy's rule gives, if each axis has only one size other than 1."""
+    if len(set(map(tuple, shapes))) == 1:
+        return tuple(shapes[0])
     rank = max(map(len, shapes), default=0)
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
     result = tuple(next((size for size in axis if size != 1), 1) for axis in zip(*padded))
@@ -63,7 +65,8 @@ class Builder:
         """`formula` of each element. Along an axis that every operand repeats, it is evaluated only once."""
         shape = broadcast_shape([x.shape for x in operands])
         spread = [x.broadcast(shape) for x in operands]
-        distinct = tuple(size if any(x.access.varies(i) for x in spread) else 1 for i, size in enumerate(shape))
+        varying = {i for x in spread for index in (x, *x.bounds) for i, step in enumerate(index.strides) if step != 0}
+        distinct = tuple(size if i in varying else 1 for i, size in enumerate(shape))
         reads: dict[View, Expr] = {}
         scalars = [
             _literal(x) if _is_literal(x) else reads.setdefault(x, placeholder(len(reads), x.dtype)) for x in spread

@@ -7,6 +7,7 @@ comparison like the other operators: test identity with `is`, and keep expressio
 from __future__ import annotations
 
 import numbers
+import operator
 import weakref
 from dataclasses import dataclass
 from typing import Any, Callable, Iterable, Mapping, Sequence, Union
@@ -193,14 +194,15 @@ def unify(op: str, operands: Sequence[Operand]) -> tuple[Expr, ...]:
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every node under `roots`, once, operands before their users."""
     order: dict[Expr, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack = list(roots)[::-1]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order[node] = None
-        elif node not in order:
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+        node = stack[-1]
+        for arg in node.args:
+            if arg not in order:
+                stack.append(arg)
+                break
+        else:
+            order[stack.pop()] = None
     return list(order)
 
 
@@ -208,7 +210,9 @@ def rewrite(roots: Sequence[Expr], rule: Callable[[Expr], Expr]) -> list[Expr]:
     """Rebuilds `roots` from the leaves up; `rule` sees each node with its operands already rewritten."""
     new: dict[Expr, Expr] = {}
     for node in walk(roots):
-        new[node] = rule(Expr(node.op, tuple(new[arg] for arg in node.args), node.dtype, node.value))
+        args = tuple(map(new.__getitem__, node.args))
+        is_same = all(map(operator.is_, args, node.args))
+        new[node] = rule(node if is_same else Expr(node.op, args, node.dtype, node.value))
     return [new[root] for root in roots]
 
 
@@ -225,7 +229,10 @@ class Formula:
     outputs: tuple[Expr, ...]
 
     def __call__(self, *args: Expr) -> list[Expr]:
-        return substitute(self.outputs, args)
+        is_as_traced = len(args) == len(self.input_dtypes) and all(
+            x.op == "input" and (x.value, x.dtype) == own for x, own in zip(args, enumerate(self.input_dtypes))
+        )
+        return list(self.outputs) if is_as_traced else substitute(self.outputs, args)
 
     def resolved(self, precise: bool) -> Formula:
         """This formula with each `refined` node replaced by its precise or its plain operand."""

@@ -52,6 +52,10 @@ class Bound(NamedTuple):
     limit: Dim
 
 
+def restrided(bounds: Iterable[Bound], restride: Callable[[tuple[Dim, ...]], Sequence[Dim]]) -> tuple[Bound, ...]:
+    return tuple([Bound(offset, tuple(restride(strides)), limit) for offset, strides, limit in bounds])
+
+
 class Access(NamedTuple):
     """Element `offset + sum(index * stride)` of `buffer`, with one stride for each loop of the stage."""
 
@@ -68,10 +72,10 @@ class Access(NamedTuple):
         return (self, *self.bounds)
 
     def varies(self, loop: int) -> bool:
-        return any(index.strides[loop] != 0 for index in self.indices)
+        return self.strides[loop] != 0 or (bool(self.bounds) and any(b.strides[loop] != 0 for b in self.bounds))
 
     def restrided(self, restride: Callable[[tuple[Dim, ...]], Sequence[Dim]]) -> Access:
-        bounds = tuple(Bound(b.offset, tuple(restride(b.strides)), b.limit) for b in self.bounds)
+        bounds = self.bounds and restrided(self.bounds, restride)
         return Access(self.buffer, self.offset, tuple(restride(self.strides)), bounds, self.filler)
 
 
@@ -105,6 +109,16 @@ class Stage:
         """Roughly, the instructions that it would take on vectors of `WORK_BYTES`."""
         itemsize = max(dtypes.ITEMSIZE[access.buffer.dtype] for access in self.reads or self.writes)
         return sizes.scaled(sizes.product(self.loops), self._instructions * max(itemsize, 4) / WORK_BYTES)
+
+    @functools.cached_property
+    def is_fixed(self) -> bool:
+        """Whether all its sizes, strides and offsets are known before it runs."""
+        numbers = list(self.loops)
+        for buffer, offset, strides, bounds, _ in self.accesses:
+            numbers += buffer.size, offset, *strides
+            for bound in bounds:
+                numbers += bound.offset, *bound.strides, bound.limit
+        return not sizes.symbols(numbers)
 
     @property
     def _instructions(self) -> float:

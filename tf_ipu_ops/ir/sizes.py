@@ -17,6 +17,9 @@ _Symbols = Tuple["Symbol", ...]
 TYPICAL = 32
 """What an unknown size is taken to be in an estimate that decides nothing else: Keras's default batch."""
 
+_remembered = functools.lru_cache(maxsize=4096, typed=True)
+"""A model has few sizes, and every stage asks the same of them."""
+
 
 class Symbol(int):
     """A number that is known at run time. As an `int` it is a digest of its definition, so equal ones are equal.
@@ -55,18 +58,16 @@ class Symbol(int):
 class Size:
     """A polynomial with at least one symbol."""
 
-    __slots__ = ("terms",)
+    __slots__ = ("_hash", "terms")
 
     def __init__(self, terms: tuple[tuple[_Symbols, int], ...]) -> None:
-        self.terms = terms
+        self.terms, self._hash = terms, hash(terms)
 
     def __add__(self, other: Dim) -> Dim:
-        return self if other == 0 else _collect((*self.terms, *terms(other)))
+        return _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, Size):
-            return Size(tuple((s, a * int(other)) for s, a in self.terms)) if other else 0
-        return _collect((tuple(sorted(s + t)), a * b) for s, a in self.terms for t, b in other.terms)
+        return _times(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -86,15 +87,27 @@ class Size:
         return quotient(other, self)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Size) and self.terms == other.terms
+        return self is other or (isinstance(other, Size) and self.terms == other.terms)
 
     def __hash__(self) -> int:
-        return hash(self.terms)
+        return self._hash
 
     def __repr__(self) -> str:
         ordered = sorted(self.terms, key=lambda term: (term[1] < 0, not term[0]))
         parts = ("*".join([str(c)] * (c != 1 or not s) + sorted(map(repr, s))) for s, c in ordered)
         return " + ".join(parts).replace("-1*", "-").replace("+ -", "- ")
+
+
+@_remembered
+def _sum(a: Size, b: Dim) -> Dim:
+    return a if b == 0 else _collect((*a.terms, *terms(b)))
+
+
+@_remembered
+def _times(a: Size, b: Dim) -> Dim:
+    if not isinstance(b, Size):
+        return Size(tuple((s, x * int(b)) for s, x in a.terms)) if b else 0
+    return _collect((tuple(sorted(s + t)), x * y) for s, x in a.terms for t, y in b.terms)
 
 
 def symbol(name: int | str) -> Size:
@@ -117,7 +130,7 @@ def _collect(parts: Iterable[tuple[_Symbols, int]]) -> Dim:
 
 def symbols(dims: Iterable[Dim]) -> set[Symbol]:
     """The symbols that `dims` are polynomials in."""
-    return {name for dim in dims if isinstance(dim, Size) for names, _ in dim.terms for name in names}
+    return {name for dim in dims if type(dim) is Size for names, _ in dim.terms for name in names}
 
 
 def all_symbols(dims: Iterable[Dim]) -> set[Symbol]:
@@ -161,8 +174,11 @@ def _least_of(kind: str, operands: tuple[Dim, ...]) -> float:
 def at_least(a: Dim, b: Dim) -> bool:
     """Whether a >= b is certain."""
     difference = a - b
-    if isinstance(difference, int):
-        return difference >= 0
+    return difference >= 0 if isinstance(difference, int) else _is_never_negative(difference)
+
+
+@_remembered
+def _is_never_negative(difference: Size) -> bool:
     if least(difference) >= 0 or least(expanded(difference)) >= 0:
         return True
     for names, coefficient in terms(expanded(difference)):  # A minimum is at most each operand, and so on.
@@ -178,6 +194,7 @@ def is_extent(dim: Dim) -> bool:
     return not others and coefficient > 0 and all(name.least >= 1 for name in names)
 
 
+@_remembered
 def extent(dim: Dim) -> Dim:
     """`dim` as a product of positive factors. Unless it is an integer, the caller ensures that it is positive."""
     if isinstance(dim, int) or is_extent(dim):
@@ -202,8 +219,11 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def quotient(a: Dim, b: Dim) -> Dim:
     """a // b for a positive `b`. Nested quotients by integers become one, so each has a single form."""
-    if isinstance(a, int) and isinstance(b, int):
-        return a // b
+    return a // b if isinstance(a, int) and isinstance(b, int) else _quotient(a, b)
+
+
+@_remembered
+def _quotient(a: Dim, b: Dim) -> Dim:
     exact = divide(a, b) if is_extent(b) else None
     if exact is not None:
         return exact
@@ -240,6 +260,7 @@ def _pair(kind: str, a: Dim, b: Dim) -> Dim:
     return Symbol(kind, *sorted((a, b), key=terms)).size
 
 
+@_remembered
 def divide(a: Dim, b: Dim) -> Dim | None:
     """a / b for an extent `b`, or None unless it is exact whatever the symbols are."""
     if isinstance(a, int) and isinstance(b, int):
@@ -262,6 +283,7 @@ def exactly(a: Dim, b: Dim) -> Dim:
     return result
 
 
+@_remembered
 def gcd(a: Dim, b: Dim) -> Dim:
     """The greatest common divisor of two extents."""
     ((s, x),), ((t, y),) = terms(a), terms(b)
@@ -303,6 +325,7 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     return dim if isinstance(dim, int) else _mapped(dim, value)
 
 
+@_remembered
 def scaled(dim: Dim, factor: float) -> Dim:
     """About `dim * factor` for an extent `dim`, and at least 1."""
     ((names, coefficient),) = terms(dim)
@@ -314,7 +337,7 @@ def estimate(dim: Dim, unknown: int = TYPICAL) -> int:
     return dim if isinstance(dim, int) else _estimate(dim, unknown)
 
 
-@functools.lru_cache(maxsize=4096)
+@_remembered
 def _estimate(dim: Size, unknown: int) -> int:
     def value(name: Symbol) -> int:
         return _ESTIMATES[name.kind](*(estimate(x, unknown) for x in name.operands)) if name.operands else unknown

@@ -7,7 +7,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 
 from tf_ipu_ops.ir import sizes
-from tf_ipu_ops.ir.kernel import Access, Bound, Buffer
+from tf_ipu_ops.ir.kernel import Access, Bound, Buffer, restrided
 from tf_ipu_ops.ir.sizes import Dim
 
 
@@ -71,13 +71,17 @@ class View(NamedTuple):
         return self.transpose([axis for axis, size in enumerate(self.shape) if size != 1])
 
     def restrided(self, shape: Sequence[Dim], restride: Callable[[tuple[Dim, ...]], Sequence[Dim]]) -> View:
-        return View.of(self.access.restrided(restride), shape)
+        buffer, _, strides, offset, bounds, filler = self
+        bounds = bounds and restrided(bounds, restride)
+        return View(buffer, tuple(shape), tuple(restride(strides)), offset, bounds, filler)
 
     def transpose(self, order: Sequence[int]) -> View:
         return self.restrided([self.shape[i] for i in order], lambda strides: [strides[i] for i in order])
 
     def broadcast(self, shape: Sequence[Dim]) -> View:
         """Repeats axes of size 1, and adds leading ones. The shapes must be compatible."""
+        if shape == self.shape and 1 not in shape:
+            return self
         added = (0,) * (len(shape) - self.rank)
         return self.restrided(
             shape, lambda strides: (*added, *(0 if n == 1 else s for n, s in zip(self.shape, strides)))

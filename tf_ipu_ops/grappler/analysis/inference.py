@@ -13,10 +13,11 @@ from typing import Any, Hashable, Sequence
 import numpy as np
 
 from tf_ipu_ops.grappler.analysis.branches import Branch, find_branches
-from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType, carried, small_constant
+from tf_ipu_ops.grappler.graph import Graph, Node, Output, TensorType, carried, small_constant, variable_shape
 from tf_ipu_ops.grappler.lowering import RULES, Declined, Lowering
 from tf_ipu_ops.grappler.lowering.context import Unequal, binding
 from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
+from tf_ipu_ops.grappler.marks import MarkedNode
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.formula import FormulaError
 from tf_ipu_ops.ir.kernel import Contraction, Stage
@@ -94,16 +95,15 @@ class _Inference:
             self.analysis.constants.add(node)
 
     def _lower(self, node: Node) -> None:
-        """The copies that unrolling makes of a node share its attributes, and mostly come to the same."""
+        """Layers and unrolled steps repeat, so most nodes have a twin that has been lowered already."""
         analysis = self.analysis
-        operands = [self.resolved(x.type) for x in node.inputs]
-        if all(x.known is None for x in operands):
-            twin = self.seen.setdefault((node.op, id(node.attributes), len(node.types), *operands), node)
-            if twin is not node and twin in analysis.stages:
-                node.types = list(twin.types)
-                analysis.stages[node], analysis.cycles[node] = analysis.stages[twin], analysis.cycles[twin]
-                return
         is_certain = all(test.node.op == "LoopCond" for test, _, _ in analysis.branches[node].conditions)
+        likeness = self._likeness(node)
+        twin = self.seen.setdefault((likeness, is_certain), node) if likeness else node
+        if twin is not node and twin in analysis.stages:
+            node.types = list(twin.types)
+            analysis.stages[node], analysis.cycles[node] = analysis.stages[twin], analysis.cycles[twin]
+            return
         while True:
             b = Lowering(analysis.consumers, may_bind=is_certain)
             try:
@@ -126,6 +126,19 @@ class _Inference:
             analysis.stages[node] = [stage for stage in b.kernel.stages if stage.writes[0].buffer.known is None]
             analysis.cycles[node] = sum(sizes.estimate(stage.work) for stage in analysis.stages[node])
             node.types = [_expected(node, x) for x in results]
+
+    def _likeness(self, node: Node) -> Hashable:
+        """All that its rule goes by. None for arithmetic on shapes, whose rules also look at its readers."""
+        operands = [self.resolved(x.type) for x in node.inputs]
+        if all(x.known is not None for x in operands):
+            return None
+        parts: list[Hashable] = [node.op, (node.table_name, node.formula) if isinstance(node, MarkedNode) else None]
+        for x, (dtype, shape, known) in zip(node.inputs, operands):
+            value = variable_shape(x) if dtype == "resource" else None if known is None else repr(known.tolist())
+            parts += dtype, shape, value, x.node.op, x.node in self.analysis.constants
+        parts += (x[:2] if node.op == "ReadVariableOp" else x.dtype for x in node.types)
+        settings = sorted(name for name in node.attributes if not name.startswith("_"))
+        return *parts, *((name, node.attributes[name].SerializeToString()) for name in settings)
 
     def _pass_on(self, node: Node) -> None:
         """Carries ranks and shape values through control flow, and through the lists that loops keep for gradients."""

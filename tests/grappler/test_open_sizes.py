@@ -186,3 +186,19 @@ def test_a_kernel_that_is_given_only_a_size_that_follows_from_another():
         x = whole_numbers((length,))
         assert_same(optimized(x), fn(x))
         assert optimized.fallbacks == 0
+
+
+@pytest.mark.parametrize("switch", ["cond", "case"])
+def test_a_size_that_only_an_arm_fixes_stays_open_wherever_it_comes_from(switch):
+    def fn(x):
+        kept = tf.gather_nd(x, tf.where(x > 0))
+        arms = [lambda: tf.reduce_sum(tf.add_n([kept, TABLE[:5, 0]])), lambda: tf.reduce_sum(kept * kept + 1)]
+        is_five = length(kept) == 5
+        chosen = tf.cond(is_five, *arms) if switch == "cond" else tf.switch_case(1 - tf.cast(is_five, "int32"), arms)
+        return chosen + kept * (kept + 2)
+
+    optimized = Optimized(fn)
+    for count in (5, 3, 9):
+        x = tf.cast(tf.range(9) < count, "float32") * 3
+        assert_same(optimized(x), fn(x))
+        assert optimized.report.kernels and optimized.fallbacks == 0

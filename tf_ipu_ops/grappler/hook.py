@@ -155,27 +155,7 @@ def _read(message: bytes, facts: Sequence[int]) -> tuple[Graph, str]:
             node.types.append(TensorType(dtype, shape if rank >= 0 else None))
             inferred.append([n if n >= 0 else None for n in dims] if rank >= 0 else None)
         node.inferred = inferred
-    if any(node.op in ("Switch", "_SwitchN") and node.inputs[1].node.op != "LoopCond" for node in graph):
-        _reopen(graph, unnamed)
     return graph, function.signature.name
-
-
-def _reopen(graph: Graph, unnamed: Iterator[int]) -> None:
-    """TensorFlow fixes an argument's open size if any op needs that, even one in a branch that may not run.
-
-    Sizes of that value are opened again. Inference fixes those that the ops outside branches need.
-    """
-    doubted = set()
-    for node in graph:
-        declared = node.attributes["_output_shapes"].list.shape if "_output_shapes" in node.attributes else ()
-        if node.op == "_Arg" and declared and node.types[0].dtype != "resource":
-            pairs = zip(declared[0].dim, node.types[0].shape or ())
-            doubted |= {size for own, size in pairs if own.size < 0 and isinstance(size, int)}
-    for node in graph if doubted else ():
-        for i, (dtype, shape, _) in enumerate(node.types if node.op not in ("Const", "ReadVariableOp") else ()):
-            if shape is not None:
-                opened = (sizes.symbol(next(unnamed)) if size in doubted else size for size in shape)
-                node.types[i] = TensorType(dtype, tuple(opened))
 
 
 @functools.lru_cache(maxsize=None)

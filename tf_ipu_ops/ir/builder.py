@@ -65,7 +65,7 @@ class Builder:
         """`formula` of each element. Along an axis that every operand repeats, it is evaluated only once."""
         shape = broadcast_shape([x.shape for x in operands])
         spread = [x.broadcast(shape) for x in operands]
-        varying = {i for x in spread for index in (x, *x.bounds) for i, step in enumerate(index.strides) if step != 0}
+        varying = {i for x in spread for index in x.access.indices for i, n in enumerate(index.strides) if n != 0}
         distinct = tuple(size if i in varying else 1 for i, size in enumerate(shape))
         reads: dict[View, Expr] = {}
         scalars = [

@@ -153,18 +153,17 @@ class _Inference:
             node.types[0] = node.types[0]._replace(shape=_indexed_shape(node))
         elif node.op == "TensorListGetItem" and node.types[0].shape is None:
             node.types[0] = _element(node.types[0], self.resolved(node.inputs[2].type).known)
-        elif node.op == "Merge" and self._arms_agree(node):
-            node.types[0] = node.inputs[0].type._replace(known=None)
         elif node.op in PASSES_ON and node not in self.analysis.constants:
             source = carried(node).type
-            if node.op == "Switch" and node.inputs[1].node.op != "LoopCond" and source.shape is not None:
-                node.types = [TensorType(source.dtype)] * 2  # TensorFlow takes what one branch needs for a fact in all.
             for i in range(2 if node.op == "Switch" else 1):
-                node.types[i] = _refined(node.types[i], source, keeps_values=node.op != "Merge" or is_invariant(node))
+                own = TensorType(source.dtype) if self._keeps_shape(node) else node.types[i]
+                node.types[i] = _refined(own, source, keeps_values=node.op != "Merge" or is_invariant(node))
 
-    def _arms_agree(self, merge: Node) -> bool:
-        """Whether it ends branches that all give one shape."""
-        shapes = {None if x.node.op == "NextIteration" else self.resolved(x.type).shape for x in merge.inputs}
+    def _keeps_shape(self, node: Node) -> bool:
+        """Whether it starts or ends the arms of a branch, and one shape arrives. Their sizes are then the same."""
+        is_start = node.op == "Switch" and node.inputs[1].node.op != "LoopCond"
+        arriving = node.inputs[:1] if is_start else node.inputs if node.op == "Merge" else ()
+        shapes = {None if x.node.op == "NextIteration" else self.resolved(x.type).shape for x in arriving}
         return len(shapes) == 1 and None not in shapes
 
     def _equate(self, a: Dim, b: Dim) -> None:

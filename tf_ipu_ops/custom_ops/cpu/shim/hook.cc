@@ -17,10 +17,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "export.h"
+#include "shapes.h"
 #include "tensorflow/core/common_runtime/graph_constructor.h"
 #include "tensorflow/core/common_runtime/optimization_registry.h"
-#include "tensorflow/core/grappler/costs/graph_properties.h"
-#include "tensorflow/core/grappler/grappler_item.h"
 #include "tensorflow/core/public/session_options.h"
 
 namespace ipu {
@@ -105,9 +104,9 @@ bool IsHost(const Device* device) { return device->device_type() == DEVICE_CPU &
 
 // The thread count, then for each node: whether it is stateful, whether it is on this process's CPU,
 // its number of outputs, and the dtype, rank and sizes of each. A size below -1 names a symbol.
-std::vector<int64_t> Describe(const GraphOptimizationPassOptions& options, const grappler::GrapplerItem& item) {
+std::vector<int64_t> Describe(const GraphOptimizationPassOptions& options, grappler::GrapplerItem& item) {
   grappler::GraphProperties properties(item);
-  properties.InferStatically(true, false, false, false).IgnoreError();
+  InferShapes(**options.graph, item, properties);
   std::vector<int64_t> facts{1};
   absl::flat_hash_set<std::string> local;
   for (const Device* device : options.device_set->devices()) {

@@ -21,7 +21,7 @@ from tf_ipu_ops.compiler.codegen import depthwise
 from tf_ipu_ops.compiler.costs import CHUNK_CYCLES
 from tf_ipu_ops.ir import printer, sizes
 from tf_ipu_ops.ir.builder import Builder
-from tf_ipu_ops.ir.formula import cast
+from tf_ipu_ops.ir.formula import cast, select
 from tf_ipu_ops.ir.interpreter import RefusedError, interpret
 from tf_ipu_ops.ir.kernel import Contraction
 from tf_ipu_ops.ir.products import einsum
@@ -217,6 +217,16 @@ def test_a_narrowed_last_column_touches_nothing_beside_it(dtype):
     y = einsum(b, "ik,kj->ij", b.argument("float32", (5, 3)), b.argument("float32", (3, 65)))
     kernel = b.finish([b.map(lambda v: cast(v, dtype), y)], {})
     compare(kernel, compiler.Machine(TARGETS[0]), [{}], random.Random(0))
+
+
+@pytest.mark.parametrize("shape", [(50, 3), (4, 37, 3), (1000, 2), (2, 99, 7)])
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.cpu)
+def test_vectors_run_on_across_short_rows(shape, target):
+    b = Builder()
+    x, scale, kept = (b.argument(*own) for own in (("float32", shape), ("float64", shape[-1:]), ("bool", shape[-1:])))
+    y = b.map(lambda v, s, is_kept: select(is_kept, v * cast(s, "float32"), -v), x, scale, kept)
+    kernel = b.finish([b.pad(y, [(0, 0)] * (y.rank - 2) + [(1, 2), (0, 0)])], {})
+    compare(kernel, compiler.Machine(target), [{}], random.Random(0))
 
 
 def test_a_total_is_not_prefetched_before_it_exists():

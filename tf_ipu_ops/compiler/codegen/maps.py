@@ -6,6 +6,7 @@ import functools
 from typing import Callable, NamedTuple, Sequence
 
 from tf_ipu_ops.compiler import emit, llvm
+from tf_ipu_ops.compiler.codegen import periods
 from tf_ipu_ops.compiler.codegen.function import Function, Pointer, operands_of
 from tf_ipu_ops.compiler.costs import Costs
 from tf_ipu_ops.compiler.target import Target
@@ -28,7 +29,12 @@ class _Lanes(NamedTuple):
 
 
 def generate(function: Function, stage: Map, partial: Sequence[bool], streamed_bytes: Dim) -> None:
-    nest = _Nest(function, stage, partial, function.pointers)
+    pointers, lanes = list(function.pointers), function.machine.lanes("float32")
+    periodic = {i: sizes.estimate(stage.loops[-1]) for i in periods.periodic_reads(stage, lanes)}
+    for i, period in periodic.items():
+        pointers[i] = periods.repeated(function, pointers[i], period, lanes)
+    nest = _Nest(function, periods.flattened(stage) if periodic else stage, partial, pointers)
+    nest.periods = periodic
     if streamed_bytes and len(stage.loops) == 1 and not any(function.bounds) and function.target.is_x86:
         nest.bypassing = _should_bypass_cache(function, stage, streamed_bytes)
     nest.generate()
@@ -120,6 +126,8 @@ class _Nest:
         ]
         self.partial = partial
         self.bypassing: str | None = None
+        self.periods: dict[int, int] = {}
+        """The reads that repeat along the last loop, and after how many elements."""
 
     def _is_short(self) -> bool:
         size = self.stage.loops[self.vector]
@@ -164,6 +172,9 @@ class _Nest:
 
             def iteration(index: str, carried: Sequence[str]) -> list[str]:
                 moved = [self.function.advance(p, index, s[loop]) for p, s in zip(pointers, self.strides)]
+                for i, period in self.periods.items() if loop == len(stage.loops) - 1 else ():
+                    phase = self.function.body.value(f"urem i64 {index}, {period}")
+                    moved[i] = self.function.advance(pointers[i], phase, "1")
                 active = self._active_lanes(index) if loop == self.vector else lanes
                 return list(self._level(depth + 1, moved, loaded, dict(zip(sums, carried)), active).values())
 

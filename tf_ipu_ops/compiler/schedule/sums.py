@@ -181,7 +181,12 @@ def _spacing(x: Access, loop: int, costs: Costs) -> int:
 
 def _as_maps(stage: Contraction, costs: Costs) -> list[Stage]:
     dtype = stage.writes[0].buffer.dtype
-    return _summed(stage, placeholder(0, dtype) * placeholder(1, dtype), costs)
+    term, last = placeholder(0, dtype) * placeholder(1, dtype), len(stage.loops) - 1
+    is_dot = stage.kept and stage.summed == [last] and all(x.strides[last] == 1 for x in stage.reads)
+    if is_dot and sizes.at_least(stage.run_terms, stage.loops[last]) and not stage.writes[0].bounds:
+        # A tile would add as many terms one after another, so they need no wider type.
+        return [Map(stage.loops, stage.reads, stage.writes, last, stage.origin, (Store((term,), "add"),))]
+    return _summed(stage, term, costs)
 
 
 def _summed(stage: Stage, term: Expr, costs: Costs) -> list[Stage]:

@@ -17,20 +17,14 @@ def steady_buffers(stages: Sequence[Stage], kernel: Kernel) -> set[Buffer]:
     for stage in stages if steady else ():
         buffer = stage.writes[-1].buffer
         makers = [maker for maker, _ in written[buffer]]
-        if stage is not makers[-1] or buffer in results or not all(map(_is_fixed_map, makers)):
+        if stage is not makers[-1] or buffer in results:
             continue
         sources = {read.buffer for maker in makers for read in maker.reads if not read.buffer.is_constant} - {POSITIONS}
-        if sources and sources <= steady and buffer.size <= _MOST_GROWTH * sum(source.size for source in sources):  # type: ignore[operator]
+        if not (sources and sources <= steady and all(isinstance(x, Map) and x.is_fixed for x in makers)):
+            continue
+        if buffer.size <= _MOST_GROWTH * sum(source.size for source in sources):  # type: ignore[operator]
             steady.add(buffer)
     return steady
-
-
-def _is_fixed_map(stage: Stage) -> bool:
-    numbers = [
-        n for a in stage.accesses for n in (a.buffer.size, *(x for i in a.indices for x in (i.offset, *i.strides)))
-    ]
-    limits = [bound.limit for access in stage.accesses for bound in access.bounds]
-    return isinstance(stage, Map) and not sizes.symbols((*stage.loops, *numbers, *limits))
 
 
 _FEW_ELEMENTS = 8192

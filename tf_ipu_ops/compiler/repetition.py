@@ -18,16 +18,17 @@ from tf_ipu_ops.ir.sizes import Dim
 _MEETING_CYCLES = 60_000
 _SHARING_CYCLES = 500_000
 """What the meetings and the partial sums of a whole kernel cost. Other threads must take over more than that."""
-_CACHED_BYTES = 1 << 20
-"""A larger operand is fetched again in each iteration."""
+_CACHED_BYTES = 1 << 19
+"""One thread would fetch a larger operand again in each iteration, where several can each keep a part."""
 
 
 def schedule_alone(kernel: Kernel, machine: Machine, watch: Watch) -> list[Schedule]:
     """A schedule for one thread, if it may suit. With open sizes, only products repay a schedule more."""
     most = _SHARING_CYCLES * machine.threads // max(1, machine.threads - 1)
-    room = most - Costs(machine).cycles(kernel.stages) - _fetching(kernel.stages)
+    room = most - Costs(machine).cycles(kernel.stages)
     has_products = any(isinstance(stage, Contraction) for stage in kernel.stages)
-    if machine.threads == 1 or sizes.estimate(room, 1) < 0 or not (isinstance(room, int) or has_products):
+    is_large = sizes.estimate(room, 1) < 0 or _fetching(kernel.stages)
+    if machine.threads == 1 or is_large or not (isinstance(room, int) or has_products):
         return []
     costs = Costs.for_small_examples(dataclasses.replace(machine, threads=1))
     return [schedule.schedule(kernel, costs, watch)._replace(room=room)]

@@ -1,14 +1,12 @@
 #include "relaunch.h"
 
-#include "variables.h"
-
 namespace ipu {
 namespace {
 
 namespace tf = tensorflow;
 
 // A larger buffer is not kept as a spare, so that the ops that come after may overwrite or free it.
-constexpr int64_t kMostSpareElements = 2048;
+constexpr int64_t kMostSpareElements = 8192;
 
 void Empty(tf::Tensor& tensor) {
   if (tensor.data()) tensor = tf::Tensor();
@@ -27,7 +25,8 @@ absl::Status Relaunch::Run(const Instruction& instruction, tf::Tensor* registers
   const auto input = [&](size_t i) -> tf::Tensor& { return registers[instruction.inputs[i]]; };
   const size_t inputs = plan_.inputs.size();
   LockedVariables variables;
-  if (has_failed_check_ || (!plan_.variables.empty() && !variables.Lock(context_, plan_, input))) {
+  if (has_failed_check_) return absl::OkStatus();
+  if (!plan_.variables.empty() && !(FindVariables(instruction, registers) && variables.Lock(*variables_))) {
     return absl::OkStatus();
   }
   for (size_t i = 0; i < arguments_.size(); ++i) arguments_[i] = i < inputs ? &input(i) : variables.tensors[i - inputs];
@@ -62,6 +61,19 @@ absl::Status Relaunch::Run(const Instruction& instruction, tf::Tensor* registers
   return absl::OkStatus();
 }
 
+bool Relaunch::FindVariables(const Instruction& instruction, const tf::Tensor* registers) {
+  const auto handle = [&](size_t i) -> const tf::Tensor& { return registers[instruction.inputs[i]]; };
+  size_t next = plan_.inputs.size();
+  const auto is_same = [&](const tf::Tensor& known) { return known.data() == handle(next++).data(); };
+  if (!handles_.empty() && std::all_of(handles_.begin(), handles_.end(), is_same)) return true;
+  handles_.clear();
+  if (!variables_.emplace().Find(context_, plan_, handle)) return false;
+  for (next = plan_.inputs.size(); variables_->are_lasting() && next < arguments_.size();) {
+    handles_.push_back(handle(next++));
+  }
+  return true;
+}
+
 absl::Status Relaunch::Resize() {
   const Schedule& schedule = ChooseSchedule();
   TF_RETURN_IF_ERROR(context_->allocate_temp(tf::DT_UINT8, {schedule.arena_bytes}, &arena_));
@@ -77,7 +89,7 @@ absl::Status Relaunch::Resize() {
   for (const Result& output : plan_.outputs) output_shapes_.push_back(Shape(output.shape));
   tensors_.resize(schedule.slots.size());
   contents_.resize(schedule.slots.size());
-  spares_.assign(schedule.slots.size(), {});
+  spares_ = std::vector<Spares>(schedule.slots.size());
   schedule_ = &schedule;
   return absl::OkStatus();
 }
@@ -119,14 +131,16 @@ absl::Status Relaunch::Provide(int64_t index, const Instruction& instruction) {
   if (may_overwrite && arguments_[source]->RefCountIsOne()) {
     return use(source < inputs ? *arguments_[source] : tensors_[index] = *arguments_[source]);
   }
-  Spares& spares = spares_[index];
+  auto& [spares, slabs] = spares_[index];
   for (const tf::Tensor& spare : spares) {
     if (spare.RefCountIsOne()) return use(spare);
   }
   const tf::TensorShape& shape = slot_shapes_[index];
-  tf::Tensor fresh(allocator_, static_cast<tf::DataType>(slot.dtype), shape);
+  const auto dtype = static_cast<tf::DataType>(slot.dtype);
+  const bool is_small = shape.num_elements() <= kMostSpareElements;
+  tf::Tensor fresh = is_small ? slabs.Next(allocator_, dtype, shape) : tf::Tensor(allocator_, dtype, shape);
   if (!fresh.IsInitialized()) return absl::ResourceExhaustedError("Out of memory for a tensor in a loop.");
-  if (shape.num_elements() > kMostSpareElements) return use(tensors_[index] = std::move(fresh));
+  if (!is_small) return use(tensors_[index] = std::move(fresh));
   spares[1] = std::move(spares[0]);
   return use(spares[0] = std::move(fresh));
 }

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "launch.h"
+#include "slabs.h"
+#include "variables.h"
 #include "wave.h"
 
 namespace ipu {
@@ -24,8 +27,12 @@ class Relaunch : private Launch {
   };
 
   // A loop's state is read from one while the other is written.
-  using Spares = std::array<tensorflow::Tensor, 2>;
+  struct Spares {
+    std::array<tensorflow::Tensor, 2> tensors;
+    Slabs slabs;
+  };
 
+  bool FindVariables(const Instruction& instruction, const tensorflow::Tensor* registers);
   absl::Status Resize();
   absl::Status RunWaves(const Instruction& instruction, Team& team, Team& alone, bool* accepted);
   absl::Status Provide(int64_t slot, const Instruction& instruction);
@@ -34,6 +41,8 @@ class Relaunch : private Launch {
   tensorflow::Allocator* const allocator_;
   const Schedule* schedule_ = nullptr;  // Null until the sizes are bound.
   bool has_failed_check_ = false;
+  std::optional<Variables> variables_;
+  std::vector<tensorflow::Tensor> handles_;  // Those that `variables_` were found from.
   tensorflow::Tensor arena_;
   std::vector<char*> bases_;
   std::vector<RepeatedWave> waves_;

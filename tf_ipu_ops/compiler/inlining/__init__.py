@@ -14,6 +14,7 @@ from tf_ipu_ops.compiler import jit
 from tf_ipu_ops.compiler.inlining.choice import Choice
 from tf_ipu_ops.compiler.inlining.code import Code
 from tf_ipu_ops.compiler.inlining.operations import ListAction, ListOperation, Operation
+from tf_ipu_ops.compiler.inlining.vectors import Groups
 from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.compiler.plan_format import Action, Cell, Entry, Holding, Routine
 from tf_ipu_ops.compiler.routines import Assembler, mask, members, taken
@@ -42,12 +43,11 @@ def inline(
     if not choice.lengths:
         return Inlined(routine)
     entries = _entries(assembler, choice)
-    code = Code(routine.instructions, choice, entries, {}, machine)
+    rehearsal = Code(routine.instructions, choice, entries, None, machine)
+    rehearsal.write()
+    carried = {x: groups for x, groups in rehearsal.wanted.items() if not _are_same(groups, rehearsal.layouts[x])}
+    code = Code(routine.instructions, choice, entries, carried, machine)
     source = code.write()
-    if not all(_are_same(groups, code.layouts[register]) for register, groups in code.wanted.items()):
-        carried = {x: groups for x, groups in code.wanted.items() if not _are_same(groups, code.layouts[x])}
-        code = Code(routine.instructions, choice, entries, carried, machine)
-        source = code.write()
 
     cells = [Cell(Holding.ADDRESS, 0, [], 0, [])] * routine.registers
     for register, (holding, (dtype, shape)) in choice.claims.items():
@@ -71,8 +71,8 @@ def _is_update(operation: Operation) -> bool:
     )
 
 
-def _are_same(a: object, b: object) -> bool:
-    return a is b or (len(a) == len(b) and all(map(np.array_equal, a, b)))  # type: ignore[arg-type, call-overload]
+def _are_same(a: Groups, b: Groups) -> bool:
+    return len(a) == len(b) and all(map(np.array_equal, a, b))
 
 
 def _entries(assembler: Assembler, choice: Choice) -> dict[int, Entry]:

@@ -31,19 +31,22 @@ _FEW_VECTORS = 4
 
 
 class Code:
-    """`layouts` are the groups in which to store registers. Any other takes those in which it is first written."""
+    """`layouts` are the groups in which to store registers. Any other takes those in which it is first written.
+
+    Without any, it is a rehearsal, which only finds those that are `wanted`.
+    """
 
     def __init__(
         self,
         instructions: Sequence[Instruction],
         choice: Choice,
         entries: Collection[int],
-        layouts: Mapping[int, Groups],
+        layouts: Mapping[int, Groups] | None,
         machine: Machine,
     ) -> None:
         self._instructions, self._choice, self._entries = instructions, choice, entries
-        self._code = Vectors(machine, _FIRST_CELL)
-        self.layouts = dict(layouts)
+        self._code = Vectors(machine, _FIRST_CELL, is_rehearsal=layouts is None)
+        self.layouts = dict(layouts or {})
         self._offsets: dict[int, int] = {}
         self.wanted: dict[int, Groups] = {}
         """The groups in which each register is last written."""

@@ -74,6 +74,8 @@ class Unrolled:
 
     def _read(self, access: Access, loops: Sequence[Any]) -> Places:
         code, index = self._code, _indices(access, loops)
+        if not access.bounds and access.buffer is not POSITIONS:
+            return np.asarray(take(self[access.buffer], index))
         is_inside = np.ones(index.shape, bool)
         for bound in access.bounds:
             is_inside &= (_indices(bound, loops) >= 0) & (_indices(bound, loops) < bound.limit)

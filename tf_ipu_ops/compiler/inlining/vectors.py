@@ -75,12 +75,12 @@ def spelled_out(places: Places) -> Places:
 
 
 class Vectors(Function):
-    """A function under construction that has no stage. Its one pointer is `%frame`."""
+    """A function under construction that has no stage. Its one pointer is `%frame`. A rehearsal emits no values."""
 
-    def __init__(self, machine: Machine, frame_bytes: int) -> None:
+    def __init__(self, machine: Machine, frame_bytes: int, is_rehearsal: bool) -> None:
         self.body, self.machine, self.target = llvm.Body(), machine, machine.target
         self.lanes = machine.lanes("float32")
-        self.frame_bytes = frame_bytes
+        self.frame_bytes, self._is_rehearsal = frame_bytes, is_rehearsal
         self._sources: list[Any] = []
         self._rows: dict[_Row, Value] = {}
         self._constants: dict[tuple[str, bytes], int] = {}
@@ -104,7 +104,7 @@ class Vectors(Function):
         return Value(lambda *names: self.body.value(text.format(*names)), *operands)
 
     def force(self, root: Value) -> str:
-        pending = [root]
+        pending = [] if self._is_rehearsal else [root]
         while pending:
             waiting = [x for x in pending[-1].operands if not x.name]
             if waiting:
@@ -255,8 +255,9 @@ class Vectors(Function):
         lined_up = places[order]
         if lined_up[0] < 0 or (lined_up[1:] == lined_up[:-1]).any():
             return None
-        groups: Groups = np.split(order, np.flatnonzero(np.diff(lined_up // self.lanes)) + 1)
-        return groups
+        pieces = lined_up // self.lanes
+        cuts = [0, *(np.flatnonzero(pieces[1:] != pieces[:-1]) + 1).tolist(), len(order)]
+        return [order[start:stop] for start, stop in zip(cuts, cuts[1:])]
 
     def _groupings(self, operands: Sequence[Places], shape: Sequence[int]) -> Iterator[Groups]:
         points = np.arange(operands[0].size).reshape(shape)
@@ -271,9 +272,9 @@ class Vectors(Function):
                 yield [group for row in rows for group in self._cut(row)]
 
     def _shuffles(self, row: _Row) -> float:
-        pieces = {place // self.lanes if place > 0 else 0 for place in row}
-        if row in self._rows or pieces == {0}:
+        if row in self._rows or max(row) < 0:
             return 0
+        pieces = {place // self.lanes if place > 0 else 0 for place in row}
         if len(pieces) > 1:
             return len(pieces) - 0.5
         return row[0] % self.lanes != 0 or row != tuple(range(row[0], row[0] + len(row)))
@@ -282,7 +283,7 @@ class Vectors(Function):
         """The groups in which to evaluate `formulas` of operands of one shape, and about how many instructions."""
         flat, work = [x.reshape(-1) for x in operands], expansion(self.target, *formulas).instructions
         best: tuple[float, Groups] = np.inf, []
-        stacked, fewest = np.stack(flat), -(-flat[0].size // self.lanes)
+        stacked, fewest = np.array(flat), -(-flat[0].size // self.lanes)
         for groups in self._groupings(flat, operands[0].shape or (1,)):
             if len(groups) * work < best[0]:
                 rows = {tuple(row) for group in groups for row in stacked[:, group].tolist()}
@@ -304,10 +305,15 @@ class Vectors(Function):
 
         def results(group: Any) -> list[Value]:
             lanes = width(len(group))
+            operands = (self.vector(x[group], repeats=branches) for x in flat)
             together = Value(
                 lambda *inputs: "\n".join(emit.emit(self.body, outputs, inputs, lanes, self.target)),
-                *(self.vector(x[group], repeats=branches) for x in flat),
+                *operands,
+                dtype=formulas[0].dtype,
+                lanes=lanes,
             )
+            if len(formulas) == 1:
+                return [together]
             return [
                 Value(lambda names, i=i: names.split("\n")[i], together, dtype=formula.dtype, lanes=lanes)
                 for i, formula in enumerate(formulas)

@@ -352,7 +352,7 @@ class RandomKernel:
         view, rank = self.b.unpadded(x.view) if filler == 0 else x.view, x.view.rank - 2
         view, is_common = view._replace(filler=filler), self.rng.random() < 0.3
         for axis in reversed(range(1, rank + 1)):
-            taps, step, dilation = (self.rng.choice(own) for own in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 1, 2]))
+            taps, step, dilation = (self.rng.choice(own) for own in ([1, 2, 3, 3, 4, 5], [1, 1, 2, 2, 3], [1, 1, 1, 2]))
             taps, step, dilation = (3, 1, 1) if is_common else (taps, step, dilation)
             span = (taps - 1) * dilation + 1
             before, after = self.rng.choice([(0, 0), (span // 2, (span - 1) // 2), (span // 2, span // 2), (0, span)])

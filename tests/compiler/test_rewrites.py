@@ -49,6 +49,7 @@ def operands(image, taps, outputs, padding):
         ((2, 19, 21, 64), (3, 3), 64, "SAME", True),
         ((2, 35, 35, 48), (5, 5), 64, "SAME", False),
         ((4, 17, 17, 128), (1, 7), 128, "SAME", False),
+        ((32, 32, 32, 32), (3, 3), 32, "SAME", False),
     ],
 )
 def test_fewer_products_stay_within_four_times_stocks_error(image, taps, outputs, padding, is_open, tiles):

@@ -1,4 +1,4 @@
-"""The cost model: what work costs on a machine, and every threshold that the schedule draws from that."""
+"""The cost model: what work costs on a machine, and the thresholds that the schedule's steps share."""
 
 from __future__ import annotations
 
@@ -50,6 +50,10 @@ class Costs:
     def for_any_size(cls, machine: Machine) -> Costs:
         return cls(machine, fewest=1, most=512)
 
+    @property
+    def is_for_any_size(self) -> bool:
+        return self.fewest == 1
+
     def few(self, dim: Dim) -> int:
         return sizes.estimate(dim, self.fewest)
 
@@ -62,7 +66,7 @@ class Costs:
 
     def in_one_image(self, dim: Dim) -> int:
         """A number of tiles, or of their bytes, if an unknown batch may be a single image."""
-        batches = [name for name in sizes.symbols([dim]) if not name.operands and self.fewest == 1]
+        batches = [name for name in sizes.symbols([dim]) if not name.operands and self.is_for_any_size]
         return self.side(sizes.substitute(dim, dict.fromkeys(batches, 1)))
 
     def cycles(self, stages: Iterable[Stage]) -> Dim:

@@ -7,7 +7,7 @@ then go through the epilogue to memory. With one run and little epilogue, a tile
 from __future__ import annotations
 
 import itertools
-from typing import Sequence
+from typing import Iterable, Sequence
 
 from tf_ipu_ops.compiler import emit, llvm
 from tf_ipu_ops.compiler.codegen import depthwise
@@ -189,15 +189,20 @@ class _Product:
     def _write_tile(self, pointers: Pointers, first: str, totals: Sequence[str], masks: Masks) -> None:
         tiles, later = self.tiles, range(2, len(self.stage.accesses))
         rows = tiles.rows_at(pointers, first, len(totals) // len(masks), later)
-        for (at, vector), total in zip(itertools.product(rows, range(len(masks))), totals):
-            self._write(
-                tiles.moved(at, tiles.across, vector * tiles.lanes, later), total, tiles.lanes, masks[vector], {}
-            )
+        cells = [
+            (tiles.moved(at, tiles.across, vector * tiles.lanes, later), masks[vector])
+            for at, vector in itertools.product(rows, range(len(masks)))
+        ]
+        values: Iterable[str] = (self._finished(*cell, total, tiles.lanes, {}) for cell, total in zip(cells, totals))
+        if masks[-1]:  # A load would wait for the store to the row before, which its unused lanes overlap.
+            values = list(values)
+        for (at, mask), value in zip(cells, values):
+            self.function.store(at[len(self.stage.reads)], "1", tiles.lanes, value, mask)
 
     def _load(self, at: Pointers, i: int, lanes: int, mask: str | None) -> str:
         return self.function.load(at[i], self.tiles.strides[i][self.tiles.across], lanes, mask)
 
-    def _write(self, at: Pointers, value: str, lanes: int, mask: str | None, loaded: dict[int, str]) -> None:
+    def _finished(self, at: Pointers, mask: str | None, value: str, lanes: int, loaded: dict[int, str]) -> str:
         body, out = self.body, len(self.stage.reads)
         if self.accumulate:
             value = body.value(
@@ -206,7 +211,7 @@ class _Product:
         if self.epilogue:
             inputs = [value, "", *(loaded.get(i) or self._load(at, i, lanes, mask) for i in range(2, out))]
             (value,) = emit.emit(body, self.epilogue, inputs, lanes, self.function.target)
-        self.function.store(at[out], "1", lanes, value, mask)
+        return value
 
     def _finish(self, pointers: Pointers, first: str, rows: str, masks: Masks) -> None:
         function, body, tiles, stage = self.function, self.body, self.tiles, self.stage
@@ -226,12 +231,11 @@ class _Product:
         def finish(row: str, _: list[str]) -> Sequence[str]:
             (at,) = tiles.rows_at(pointers, body.value(f"add i64 {first}, {row}"), 1, range(2, len(pointers)))
             value = function.load(function.advance(self.sums, row, str(width)), "1", lanes, mask)
-            if function.bounds[out]:
-                function.when(
-                    function.inside(at, function.bounds[out]), lambda: self._write(at, value, lanes, mask, shared)
-                )
-            else:
-                self._write(at, value, lanes, mask, shared)
+
+            def write() -> None:
+                function.store(at[out], "1", lanes, self._finished(at, mask, value, lanes, shared), mask)
+
+            function.within(at, function.bounds[out], write)
             return ()
 
         function.loop("0", rows, 1, (), finish)

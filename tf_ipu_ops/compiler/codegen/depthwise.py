@@ -133,7 +133,4 @@ class _Convolution:
                 (value,) = emit.emit(self.body, self.epilogue, inputs, self.lanes, function.target)
             function.store(at[out], "1", self.lanes, value, self.mask)
 
-        if function.bounds[out]:
-            function.when(function.inside(at, function.bounds[out]), write)
-        else:
-            write()
+        function.within(at, function.bounds[out], write)

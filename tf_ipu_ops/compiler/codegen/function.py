@@ -284,6 +284,15 @@ class Function:
 
         self.choose(condition, (), branch)
 
+    def within(
+        self, pointers: Sequence[Pointer], bounds: Sequence[tuple[int, str]], then: Callable[[], object]
+    ) -> None:
+        """Does something unless one of `bounds` fails."""
+        if bounds:
+            self.when(self.inside(pointers, bounds), then)
+        else:
+            then()
+
     def _masked(
         self, dense: str, strided: str, pointer: Pointer, stride: str, lanes: int, moves: str | None = None
     ) -> tuple[str, tuple[str, str]]:

@@ -107,7 +107,7 @@ def _arranged_product(stage: Contraction, costs: Costs, steady: Container[Buffer
     )
     result = costs.many(sizes.product(stage.loops[loop] for loop in own)) * dtypes.ITEMSIZE[out.buffer.dtype]
     is_cached = sizes.estimate(b.buffer.bytes) <= costs.resident_bytes and (
-        isinstance(b.buffer.size, int) or costs.fewest == 1
+        isinstance(b.buffer.size, int) or costs.is_for_any_size
     )
     is_small = result <= (costs.small_bytes // 2 if is_cached else costs.resident_bytes)
     is_whole = View.of(out, stage.loops).transpose(sorted(stage.kept)).is_whole  # Partial sums replace a whole buffer.

@@ -191,3 +191,24 @@ def test_functions_of_one_source_that_are_each_called_often_are_no_retracing(cap
             for _ in range(5):
                 function(A)
     assert "retracing" not in caplog.text
+
+
+def test_new_shapes_go_straight_to_an_open_trace(matched):
+    signature = [tf.TensorSpec([None, 2]), tf.TensorSpec([None])]
+    function = ipu.optimize(lambda x, y: tf.reduce_sum(x) + tf.reduce_sum(y), input_signature=signature)
+    assert [function(tf.ones((n, 2)), np.ones(n + 1, "float32")) for n in range(5)] == [1, 4, 7, 10, 13]
+    assert len(matched) == 1
+    for x in (tf.ones((3, 3)), tf.ones(2), tf.ones((3, 2), "int32")):
+        with pytest.raises(TypeError, match="Binding inputs"):
+            function(x, np.ones(1, "float32"))
+
+
+def test_new_shapes_take_the_trace_that_tensorflow_would():
+    def traced_shape(x):
+        return tf.constant(str(x.shape))
+
+    stock = tf.function(traced_shape, reduce_retracing=True)
+    ours = ipu.optimize(tf.function(traced_shape, reduce_retracing=True))
+    for shape in [(1, 2), (1, 3), (1, 4), (1, 2), (2, 2), (3, 3), (1, 5), (4, 4), (2,), (3,), (1, 2), (4,)] * 2:
+        for x in (tf.ones(shape), np.ones(shape, "float32")):
+            assert ours(x) == stock(x), shape

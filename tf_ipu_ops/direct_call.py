@@ -54,6 +54,7 @@ class Traces:
     def __init__(self, function: Any = None) -> None:
         self.owner = weakref.ref(function) if function is not None else lambda: None
         self._by_signature: dict[Hashable, _Trace | None] = {}
+        self._by_outline: dict[tuple[Hashable, _Callee], _Trace] = {}
         self._callees: dict[bytes, _Callee] = {}
         self._tracing_count = 0
         self._calls_to_report = 0
@@ -83,7 +84,9 @@ class Traces:
         try:
             arguments = _Arguments(function, args, kwargs)
             is_current = self._tracing_count == self._count(function)  # A newer trace may fit better.
-            trace = self._by_signature.get(arguments.signature) if is_current else None
+            trace = None
+            if is_current:
+                trace = self._by_signature.get(arguments.signature) or self._for_new_shapes(arguments)
             inputs = trace.tensors(arguments.leaves, ctx) if trace else []
         except Exception:  # TensorFlow says what is wrong with the arguments, if anything is.
             arguments = trace = None
@@ -94,18 +97,30 @@ class Traces:
             self._report(function)
         return trace.callee.run(inputs, ctx)
 
+    def _for_new_shapes(self, arguments: _Arguments) -> _Trace | None:
+        """A trace with open sizes that has taken such arguments before, if no other could take these."""
+        if not self._by_outline or len(self._callees) != self._tracing_count:
+            return None
+        fitting = [callee for callee in self._callees.values() if callee.fits(arguments.leaves)]
+        trace = self._by_outline.get((arguments.outline, fitting[0])) if len(fitting) == 1 else None
+        if trace and len(self._by_signature) < _MAX_SIGNATURES:
+            self._by_signature[arguments.signature] = trace
+        return trace
+
     def _call_and_learn(self, function: Any, args: Any, kwargs: Any, arguments: _Arguments | None) -> Any:
         self._calls_to_report = _RETRACING_WINDOW
         result = self.stock_call(function, *args, **kwargs)
         count = self._count(function)
         if count != self._tracing_count or len(self._by_signature) >= _MAX_SIGNATURES:
-            self._by_signature, self._tracing_count = {}, count
+            self._by_signature, self._by_outline, self._tracing_count = {}, {}, count
         if arguments and arguments.signature not in self._by_signature:
             with contextlib.suppress(Exception):  # The call has been made, and later ones can go the same way.
                 # A call that has changed its own arguments no longer tells which trace they had.
                 if arguments.describes(function, args, kwargs):
                     self._by_signature[arguments.signature] = None
-                    self._by_signature[arguments.signature] = self._find(function, args, kwargs, arguments.leaves)
+                    if trace := self._find(function, args, kwargs, arguments.leaves):
+                        self._by_signature[arguments.signature] = trace
+                        self._by_outline[arguments.outline, trace.callee] = trace
         return result
 
     def _find(self, function: Any, args: Any, kwargs: Any, leaves: list[Any]) -> _Trace | None:
@@ -174,18 +189,23 @@ if compat.HAS_FUNCTION_TYPES:
 
 
 class _Arguments:
-    """A call's tensors and arrays in the order of a trace's inputs, and a signature that decides the trace."""
+    """A call's tensors and arrays in the order of a trace's inputs, and a signature that decides the trace.
 
-    __slots__ = ("_context", "_scalars_are_data", "leaves", "signature")
+    The `outline` is all of that signature but the shapes of those tensors and arrays.
+    """
+
+    __slots__ = ("_context", "_scalars_are_data", "_shapes", "leaves", "outline", "signature")
 
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.leaves: list[Any] = []
+        self._shapes: list[tuple[int, ...]] = []
         self._context = None
         self._scalars_are_data = _has_input_signature(function)
-        signature = [compat.eager_function_context(), *map(self._describe, args)]
+        outline = [compat.eager_function_context(), *map(self._describe, args)]
         if kwargs:
-            signature += [(name, self._describe(kwargs[name])) for name in _in_input_order(function, kwargs)]
-        self.signature = tuple(signature)
+            outline += [(name, self._describe(kwargs[name])) for name in _in_input_order(function, kwargs)]
+        self.outline = tuple(outline)
+        self.signature = self.outline, *self._shapes
 
     def describes(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return self.signature == _Arguments(function, args, kwargs).signature
@@ -194,14 +214,16 @@ class _Arguments:
         kind = type(value)
         if kind is compat.EagerTensor and (dtype := compat.dtype_number(value)) not in _HANDLES:
             self.leaves.append(value)
-            return dtype, compat.shape_tuple(value)
+            self._shapes.append(compat.shape_tuple(value))
+            return dtype
         if kind is tuple or kind is list:
             return kind, *map(self._describe, value)
         if kind is dict:
             return kind, *[(name, self._describe(value[name])) for name in sorted(value)]
         if kind is np.ndarray or isinstance(value, np.generic):
             self.leaves.append(value)
-            return kind, value.dtype, value.shape
+            self._shapes.append(value.shape)
+            return kind, value.dtype
         if kind in _SCALARS and self._scalars_are_data:
             self.leaves.append(value)
             return kind
@@ -267,6 +289,13 @@ class _Callee:
         has_tensors = all(type(x) is compat.EagerTensor for x in self._captures)
         self._is_plain = has_tensors and not any(dtype in _HANDLES for dtype in self._output_types)
         self._shortcut = Shortcut(self._function.name, self._output_types)
+
+    def fits(self, leaves: list[Any]) -> bool:
+        """False only if it cannot take inputs of their shapes."""
+        specs = self._concrete.function_type.flat_inputs
+        return len(specs) == len(leaves) and all(
+            spec.shape.is_compatible_with(getattr(leaf, "shape", ())) for spec, leaf in zip(specs, leaves)
+        )
 
     def run(self, inputs: list[tf.Tensor], ctx: Any) -> Any:
         if self._is_plain and compat.nothing_records() and self._has_its_captures():

@@ -377,7 +377,9 @@ def set_attribute(node: tf.Operation, name: str, value: Any) -> None:
 def autograph(function: Any) -> Any:
     """`function` as `tf.function` would convert it, for a caller that is not itself converted."""
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
-    return autograph_api.tf_convert(lambda *args, **kwargs: function(*args, **kwargs), enabled, user_requested=True)
+    # Of a Keras model, only the user's own methods need converting.
+    convert = autograph_api.convert(recursive=True, user_requested=inspect.isfunction(function), conversion_ctx=enabled)
+    return convert(function)
 
 
 def tracing_settings(function: Any) -> dict[str, Any]:

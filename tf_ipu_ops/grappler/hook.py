@@ -102,7 +102,14 @@ def _serve(native: ctypes.CDLL, handler: Handler) -> None:
             if native.ipu_hook_abandoned():
                 _warn("A function runs without the tf_ipu_ops pass, as Python was blocked.", runtime.SlowPathWarning)
             if collecting:
+                _collect_aside()
                 gc.enable()
+
+
+def _collect_aside() -> None:
+    """A collection is overdue. On the caller's thread it would delay the call, and a finalizer would swallow Ctrl-C."""
+    with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
+        threading.Thread(target=gc.collect, args=(0,), name="tf_ipu_ops collector", daemon=True).start()
 
 
 def _answer(native: ctypes.CDLL, handler: Handler) -> None:

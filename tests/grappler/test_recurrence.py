@@ -95,6 +95,7 @@ CELLS = {
     "slices": (lambda h, row: tf.concat([h[:, 2:], row[..., :2]], 1) + WEIGHT[0], True),
     "each row's sum": (lambda h, row: row - tf.reduce_sum(h, 1, keepdims=True), True),
     "a reshape": (lambda h, row: tf.reshape(tf.reshape(h, [-1, 2, 2]) * WEIGHT[:2, :2], [-1, 4]) + row, True),
+    "a square": (lambda h, row: row - tf.square(h), True),
     "each column's sum": (lambda h, row: row - tf.reduce_max(h, 0), False),
     "a product of rows": (lambda h, row: row - h @ tf.sign(tf.matmul(row, h, transpose_a=True)), False),
     "the first row": (lambda h, row: row + h[:1], False),

@@ -127,6 +127,7 @@ def test_a_list_in_a_branch_stays_there(taken):
         lambda x: repeat(2, lambda i, h: repeat(2, lambda j, g: g * 2, h), x),
         lambda x: tf.cond(x[0] > 9, lambda: repeat(2, lambda i, h: h * 2, x), lambda: x),
         lambda x: repeat(10_000, lambda i, h: -h, x),
+        lambda x: repeat(150, lambda i, h: -tf.roll(h, 1, 0), x),
     ],
 )
 def test_other_loops_stay_loops(fn):

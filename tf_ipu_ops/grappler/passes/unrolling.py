@@ -1,13 +1,14 @@
 """Unrolls short loops whose trip count is a constant, such as a recurrent layer's.
 
-A loop runs its kernels in turn, and keeps every intermediate for the gradient. Unrolled, a block of rows goes
-through all steps, forward and backward, in one kernel, which for a short loop is about twice as fast.
+A loop runs its kernels in turn, and passes its state through memory. Unrolled, a block of rows goes through all
+steps, forward and backward, in one kernel, which for a short loop is 1.1 to 3 times as fast.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
+import re
 from typing import Mapping, Sequence
 
 from tf_ipu_ops.grappler.analysis import branches
@@ -33,6 +34,9 @@ from tf_ipu_ops.ir.sizes import Dim
 
 _MOST_NODES = 4000
 """In all of a function's unrolled loops. With more, none is unrolled, so that a loop and its gradient stay alike."""
+_STENCILS = re.compile("Roll|Pad|Conv[23]D|Pool")
+_MOST_STENCIL_NODES = 200
+"""In one loop with such an op. Its threads meet in every iteration anyway, so it gains less than compiling costs."""
 _FIRST_NEW_SYMBOL = 1 << 32
 _READS = ("ReadVariableOp", "VariableShape")
 
@@ -52,7 +56,7 @@ def unroll_loops(graph: Graph, options: Options, record: Record) -> None:
     made: dict[Node, None] = {}
     for nodes in sorted(loops.values(), key=lambda nodes: graph.nodes.index(nodes[-1])):
         loop = _Loop(graph, nodes, counter)
-        if loop.is_plain(where) and loop.unroll(_MOST_NODES - len(made)):
+        if loop.is_plain(where) and loop.unroll(min(loop.most_nodes, _MOST_NODES - len(made))):
             made.update(dict.fromkeys(loop.made))
             exits.update(loop.exits)
         elif len(made) + len(loop.made) > _MOST_NODES:
@@ -103,6 +107,9 @@ class _Loop:
         self.made: list[Node] = []
         self.exits: dict[Node, Node] = {}
         self.copies: dict[tuple[Node, tuple[Output, ...]], Sequence[Output]] = {}
+        has_lists = any(node.op in LIST_OPS for node in nodes)
+        is_stencil = not has_lists and any(_STENCILS.search(node.op) for node in nodes)
+        self.most_nodes = _MOST_STENCIL_NODES if is_stencil else _MOST_NODES
         self.waits = {before: None for node in nodes if node.op == "Enter" for before in node.controls}
 
     def is_plain(self, where: Mapping[Node, branches.Branch]) -> bool:

@@ -90,6 +90,7 @@ def _is_plain(nodes: Sequence[Node], graph: Graph, where: Mapping[Node, Branch])
     """Whether it has lists, and no branch, effect or wait, so that only the values that it gives can matter."""
     if not any(node.op.startswith("TensorList") for node in nodes):
         return False
+    read = {x.node for node in nodes for x in node.inputs}
     for node in nodes:
         is_call = any(value.HasField("func") or value.list.func for value in node.attributes.values())
         has_effect = may_block(node) or is_call or (node.stateful and node.op not in hoisting.READS)
@@ -97,7 +98,7 @@ def _is_plain(nodes: Sequence[Node], graph: Graph, where: Mapping[Node, Branch])
             return False
         if any(x.dtype.endswith("_ref") for x in node.types):
             return False
-        if node.op != "Enter" and not all(map(_is_only_order, node.controls)):
+        if node.op != "Enter" and not all(before in read or _is_only_order(before) for before in node.controls):
             return False
     try:
         loop = nesting.nest(nodes)

@@ -20,6 +20,7 @@ from tf_ipu_ops.custom_ops import eager
 from tf_ipu_ops.custom_ops.cpu import elementwise, runtime
 from tf_ipu_ops.grappler import pipeline
 from tf_ipu_ops.grappler.analysis import nesting
+from tf_ipu_ops.grappler.analysis.proofs import Proofs
 from tf_ipu_ops.grappler.passes import (
     emission,
     enclosing,
@@ -28,10 +29,12 @@ from tf_ipu_ops.grappler.passes import (
     inplace,
     list_gradients,
     patterns,
+    recurrence,
     tensor_lists,
     unrolling,
 )
 from tf_ipu_ops.grappler.passes.fusion import KernelNode
+from tf_ipu_ops.grappler.passes.recurrence import hoisting, rows, saving, splitting, summing
 
 pytestmark = needs_the_pass
 
@@ -87,6 +90,12 @@ def mixes_up_what_enters_a_loop(graph):
             node.inputs[alike[0]] = node.inputs[alike[1]]
 
 
+def saves_in_the_wrong_order(graph):
+    for node in graph:
+        if node.op == "ConcatV2" and node.name.endswith("while/ConcatV2"):
+            node.inputs[:2] = node.inputs[1::-1]
+
+
 AFTER_A_PASS = {
     patterns.rewrite_patterns: (loses_a_sign, "transcendental gradient"),
     identities.bypass: (bypasses_a_negation, "unary"),
@@ -95,6 +104,7 @@ AFTER_A_PASS = {
     inplace.select_in_place: (overwrites_whatever_fits, "stock_only cut binary"),
     emission.compile_kernels: (forgets_what_the_fallback_does, "binary"),
     list_gradients.add_to_elements: (forgets_an_earlier_gradient, "rereading"),
+    recurrence.rewrite_loops: (saves_in_the_wrong_order, "cell"),
     enclosing.enclose_loops: (mixes_up_what_enters_a_loop, "nested_loops"),
 }
 
@@ -117,14 +127,14 @@ def planted(request):
     forget_generated_code()
 
 
-def assert_noticed(planted, only):
+def assert_noticed(planted, only, steps=8):
     """Some program fails, and passes once the fault is gone. It keeps to `only` some kinds of step, to save time."""
     with pytest.raises(AssertionError, match="def program"):
         for seed in range(200):
-            differential.check(seed, 8, only=only)
+            differential.check(seed, steps, only=only)
     planted.undo()
     forget_generated_code()
-    differential.check(seed, 8, only=only)
+    differential.check(seed, steps, only=only)
 
 
 @pytest.mark.parametrize("step", pipeline.PASSES, ids=lambda step: step.__name__)
@@ -136,7 +146,7 @@ def test_a_fault_in_each_pass(step, planted):
         fault(graph)
 
     planted.setattr(pipeline, "PASSES", [faulty if each is step else each for each in pipeline.PASSES])
-    assert_noticed(planted, only)
+    assert_noticed(planted, only, 1 if only == "cell" else 8)
 
 
 def test_a_schedule_that_merges_loops_across_a_transpose(planted):
@@ -225,3 +235,31 @@ def test_list_elements_that_are_taken_to_have_one_shape(planted):
 
     planted.setattr(tensor_lists._Lists, "_unset", like_another)
     assert_noticed(planted, "reshape ragged_list")
+
+
+def counts_down_from_one_too_far(saved, counter, counted_down=saving.Saving._counted_down):
+    return counted_down(saved, counter).node.following
+
+
+def keeps_only_the_last_term(loop, term):
+    return loop.carry(loop.zeros(loop.proofs.types[term]), lambda x: term).result.output()
+
+
+def takes_one_part_for_the_sum(batch, pieces, role, axis, joined=splitting._Batch.joined):
+    return joined(batch, pieces, rows.SHARED if role is rows.TERM else role, axis)
+
+
+IN_RECURRENT_LOOPS = {
+    "hoisting": (hoisting, "_changes_nothing", lambda loop, node: node.op in ("Reshape", "Neg")),
+    "saving": (saving.Saving, "_counted_down", counts_down_from_one_too_far),
+    "summing": (summing, "_summed", keeps_only_the_last_term),
+    "proofs": (Proofs, "takes_whole", lambda *_: True),
+    "splitting": (splitting._Batch, "joined", takes_one_part_for_the_sum),
+}
+
+
+@pytest.mark.parametrize("name", IN_RECURRENT_LOOPS)
+def test_a_fault_in_each_rewrite_of_a_recurrent_loop(name, planted, monkeypatch):
+    monkeypatch.setattr(splitting, "count_parts", lambda *_: 2)
+    planted.setattr(*IN_RECURRENT_LOOPS[name])
+    assert_noticed(planted, "cell", 1)

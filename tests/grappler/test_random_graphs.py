@@ -16,7 +16,8 @@ import pytest
 
 from tests.grappler import differential
 from tests.grappler.harness import needs_the_pass
-from tests.grappler.random_graphs import open_sizes, small_loops
+from tests.grappler.random_graphs import control_flow, loops, open_sizes, small_loops
+from tf_ipu_ops.grappler.passes.recurrence import splitting
 
 pytestmark = [needs_the_pass, pytest.mark.hypothesis]
 
@@ -60,6 +61,18 @@ def test_with_open_sizes():
 def test_with_small_loops():
     names = " ".join(step.__name__ for step in small_loops.STEPS)
     check_many(0.3, (1, 4), lambda rng: {"only": f"{names} nested_loops"})
+
+
+def test_with_loops(monkeypatch):
+    """Batches are cut whatever their size, and whatever the machine."""
+    steps = [*loops.STEPS, loops.cell, loops.cell, control_flow.nested_loops, control_flow.rereading]
+
+    def settings(rng):
+        count = rng.choice([1, 2, 3])
+        monkeypatch.setattr(splitting, "count_parts", lambda *_: count)
+        return {"only": " ".join(step.__name__ for step in steps)}
+
+    check_many(0.4, (1, 4), settings)
 
 
 def test_with_1_to_64_threads():

@@ -6,7 +6,7 @@ import random
 
 import tensorflow as tf
 
-from tests.grappler.random_graphs import control_flow, elementwise, layout, open_sizes, small_loops, state, sums
+from tests.grappler.random_graphs import control_flow, elementwise, layout, loops, open_sizes, small_loops, state, sums
 from tests.grappler.random_graphs.program import NUMBERS
 from tests.grappler.random_graphs.writer import Writer
 
@@ -30,7 +30,7 @@ def generate(seed, steps, rounds_as_written, only="", large=False):
     It keeps to the kinds of step that `only` names, if any, and to casts, which always apply. A `large` one starts
     from enough rows for many threads.
     """
-    by_name = {step.__name__: step for step in (*STEPS, *small_loops.STEPS)}
+    by_name = {step.__name__: step for step in (*STEPS, *loops.STEPS, *small_loops.STEPS)}
     repertoire = [by_name[name] for name in (*only.split(), "cast")] if only else STEPS
     writer = Writer(random.Random(seed), repertoire, rounds_as_written, large)
     with tf.GradientTape(persistent=True) as writer.namespace["tape"]:

@@ -69,7 +69,50 @@ def history(step, x, count, trips):
     return tf.while_loop(lambda i, *_: i < trips, body, (0, array, x), tuple(shapes))[1]
 
 
-_HELPERS = (after, opaque, one_trip, unrecorded, nested, room_for, far_apart, listed, history, whole_numbers)
+def recur(step, x, start, fewer):
+    """The last of both states, and the first of them after each element of `x` but the last `fewer`."""
+    for i in (1, 2) if tf.executing_eagerly() else ():  # Shapes count as invalid even where no iteration shows it.
+        tf.ensure_shape(step(i, tf.reduce_sum(x, 0), start, start), [2, *start.shape])
+    length = opaque(tf.shape(x)[0])
+    rows = tf.TensorArray(x.dtype, length, element_shape=x.shape[1:], clear_after_read=False).unstack(x)
+    states = tf.TensorArray(x.dtype, length, element_shape=start.shape, clear_after_read=False)
+
+    def body(i, h, c, states):
+        h, c = (tf.ensure_shape(state, start.shape) for state in step(i, rows.read(i), h, c))
+        return i + 1, h, c, states.write(i, h)
+
+    _, h, c, states = tf.while_loop(lambda i, *_: i < length - fewer, body, (0, start, start, states))
+    return h, c, states.stack()
+
+
+def with_slopes(compute, sources, weigh=tf.cos):
+    """The result of `compute`, and a gradient for each of `sources`, from a tape of their own."""
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        y = compute()
+    return [y, *map(tf.convert_to_tensor, tape.gradient(y, sources, weigh(y), "zero"))]
+
+
+def gated(z):
+    gate, value = tf.split(z, 2, 1)
+    return tf.sigmoid(gate) * tf.tanh(value)
+
+
+_HELPERS = (
+    recur,
+    with_slopes,
+    gated,
+    after,
+    opaque,
+    one_trip,
+    unrecorded,
+    nested,
+    room_for,
+    far_apart,
+    listed,
+    history,
+    whole_numbers,
+)
 GLOBALS = {"tf": tf, **{helper.__name__: helper for helper in _HELPERS}}
 
 

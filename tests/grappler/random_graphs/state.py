@@ -5,7 +5,7 @@ from __future__ import annotations
 from tests.grappler.random_graphs.program import NUMBERS, WIDE, Kind
 from tests.grappler.random_graphs.writer import require
 
-_CONTROL_FLOW = ("tf.cond", "tf.while", "tf.scan", "history")
+_CONTROL_FLOW = ("tf.cond", "tf.while", "tf.scan", "history", "recur(")
 
 
 def gradient(w, y=None, sources=(), dy=None):

@@ -151,6 +151,7 @@ def _step_paths(step, phase, machine, symbols):
         "factor with bounds": stage.reads[0].bounds,
         "write with bounds": stage.writes[0].bounds,
         "prefetching": step.streams,
+        "skipping zeros": stage.skipping,
         "shortened loop": step.shortened,
         "sliding window": depthwise.applies(stage) and not step.partial[0],
         "bands": any(read.buffer.is_constant and read.buffer.dtype == "bool" for read in stage.reads[2:]),

@@ -116,6 +116,16 @@ class Costs:
         """Of a result that no cache will keep until it is read."""
         return self.machine.l3 * 3 // 4
 
+    @property
+    def skipping_density(self) -> float:
+        """The share of nonzero terms below which it pays to pass over the rest. The widest loads are the slowest."""
+        return 0.55 if self.machine.target.vector_bytes > 32 else 0.7
+
+    @property
+    def skipping_rows(self) -> int:
+        """With fewer, a product waits for its weight whatever it passes over."""
+        return REUSE_ROWS // 3
+
     def passing_cycles(self, size: float) -> float:
         """To write so many bytes and read them back."""
         return size / MEMORY_BYTES_PER_CYCLE * (3 if size > self.threads * self.machine.l2 else 1)

@@ -207,7 +207,7 @@ class _Tables:
             if buffer not in places:
                 panel = 0 if step.columns is None else strides[step.columns] * phase.panel
                 if i == 1 and isinstance(stage, Contraction) and stage.alone and stage.panel:
-                    panel = stage.panel[1]
+                    panel = stage.panel[1] * (phase.panel // stage.panel[0])
                 steps = [phase.pitches.get(buffer, 0), panel, *strides[:rank]]
             while steps and steps[-1] == 0:
                 steps.pop()

@@ -204,6 +204,14 @@ class Packed(NamedTuple):
         return self.dtype + " weights" * self.is_weight_only
 
 
+class ZeroSkipping(NamedTuple):
+    """Says that a product's last read is true if read 1 is all finite, so that zeros of read 0 may be passed over."""
+
+    columns: int
+    terms: int
+    """How many of each a row takes at a time."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contraction(Stage):
     """Sums the products of its first two reads: matrix products, convolutions and their gradients.
@@ -218,6 +226,7 @@ class Contraction(Stage):
     run_terms: int = 1024
     """The most terms that it adds one after another, as rounding error grows with their number."""
     packed: Packed | None = None
+    skipping: ZeroSkipping | None = None
     alone: bool = False
     """Whether it is a phase of its own, in which threads share out its columns as well as its rows."""
 

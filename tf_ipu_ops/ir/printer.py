@@ -196,6 +196,8 @@ def _contraction(stage: Contraction, printer: Printer) -> list[str]:
     if stage.packed:
         blocks = f", in scaled blocks of {stage.packed.block} words" * bool(stage.packed.block)
         lines.append(f"# In {stage.packed}, {stage.packed.terms} terms to a word{blocks}.")
+    if stage.skipping:
+        lines.append("# Where most of the first factor is zero, those terms are passed over.")
     if stage.panel:
         weight, columns = printer.name(stage.reads[1].buffer), loop_name(stage.kept[-1])
         apart = f", which start {printer.size(stage.panel[1])} apart" * (stage.panel[1] != 0)

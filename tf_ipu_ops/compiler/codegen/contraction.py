@@ -12,6 +12,7 @@ from typing import Iterable, Sequence
 from tf_ipu_ops.compiler import emit, llvm
 from tf_ipu_ops.compiler.codegen import depthwise
 from tf_ipu_ops.compiler.codegen.function import COLUMNS, ROWS, Function, Pointer
+from tf_ipu_ops.compiler.codegen.sparse import GROUP_ROWS, SparseSums
 from tf_ipu_ops.compiler.codegen.tiles import FAR_TERMS, Masks, Pointers, Tiles
 from tf_ipu_ops.compiler.schedule.streams import Stream
 from tf_ipu_ops.ir import sizes
@@ -48,6 +49,9 @@ class _Product:
         kind = llvm.scalar_type(tiles.dtype)
         sums = self.body.value(f"alloca {kind}, i64 {most * tiles.vectors * tiles.lanes}, align 64")
         self.sums = Pointer(sums, Buffer(tiles.dtype, 0))
+        self.sparse = None
+        if stage.skipping and stage.panel:
+            self.sparse = SparseSums(tiles, stage.skipping, sizes.estimate(stage.panel[1]))
 
     def _runs(self) -> tuple[int, int]:
         """Which of the summed loops is cut into runs, or -1, and how many of its iterations make one."""
@@ -70,7 +74,8 @@ class _Product:
         size, lanes, width = self.stage.loops[tiles.across], tiles.lanes, tiles.vectors * tiles.lanes
         whole = function.round_down(self.columns, width)
         if not isinstance(size, int) or size >= width:
-            function.range("0", whole, width, lambda i: self._panel(pointers, i, [None] * tiles.vectors))
+            done = self._sparse_panels(self.sparse, pointers) if self.sparse else "0"
+            function.range(done, whole, width, lambda i: self._panel(pointers, i, [None] * tiles.vectors))
         if isinstance(size, int):
             count, rest = divmod(size % width, lanes)
             masks: Masks = [*[None] * count, *[function.first_lanes(rest, lanes)] * bool(rest)]
@@ -88,13 +93,42 @@ class _Product:
             whole = paired
         function.range(whole, self.columns, lanes, last_columns)
 
+    def _at_column(self, start: Pointers, index: str) -> Pointers:
+        function, panel = self.function, self.stage.panel
+        pointers = self.tiles.moved(start, self.tiles.across, index)
+        if panel:
+            number, column = (self.body.value(f"{op} i64 {index}, {panel[0]}") for op in ("udiv", "urem"))
+            pointers[1] = function.advance(function.advance(start[1], number, self.pitch), column, "1")
+        return pointers
+
+    def _sparse_panels(self, sparse: SparseSums, start: Pointers) -> str:
+        """Takes as many of the columns as it pays to, and returns their number."""
+        function, body, tiles = self.function, self.body, self.tiles
+        most = function.round_down(self.columns, sparse.width)
+        taken = body.value(f"select i1 {sparse.pays(start, self.rows)}, i64 {most}, i64 0")
+        groups = body.value(f"udiv i64 {body.value(f'add i64 {self.rows}, {GROUP_ROWS - 1}')}, {GROUP_ROWS}")
+
+        def group(index: str, number: str) -> None:
+            first, end = (
+                body.value(f"udiv i64 {body.value(f'mul i64 {n}, {self.rows}')}, {groups}")
+                for n in (number, body.value(f"add i64 {number}, 1"))
+            )
+            rows = body.value(f"sub i64 {end}, {first}")
+            sparse.sum(self._at_column(start, index), first, rows, self.cut, self.run_length)
+
+            def finish(column: str) -> None:
+                at = self._at_column(start, body.value(f"add i64 {index}, {column}"))
+                sums = function.advance(sparse.totals, column, str(GROUP_ROWS))
+                self._finish(at, sums, first, rows, [None] * tiles.vectors)
+
+            function.range("0", str(sparse.width), sparse.panel, finish)
+
+        function.range("0", taken, sparse.width, lambda i: function.range("0", groups, 1, lambda n: group(i, n)))
+        return taken
+
     def _panel(self, start: Pointers, index: str, masks: Masks) -> None:
         """All tiles of one width. They share the same vectors of the weight, which stay in cache."""
-        function, body, tiles = self.function, self.body, self.tiles
-        pointers = tiles.moved(start, tiles.across, index)
-        if self.stage.panel and not self.stage.alone:
-            number, column = (body.value(f"{op} i64 {index}, {self.stage.panel[0]}") for op in ("udiv", "urem"))
-            pointers[1] = function.advance(function.advance(start[1], number, self.pitch), column, "1")
+        function, body, tiles, pointers = self.function, self.body, self.tiles, self._at_column(start, index)
         height, count = tiles.height(len(masks)), sizes.product(self.stage.loops[loop] for loop in tiles.down)
         group = height * (_GROUP_TILES if self.cut >= 0 or self.is_direct else 2)
         if self.cut < 0:
@@ -110,7 +144,7 @@ class _Product:
                 self._clear(body.value(f"mul i64 {taken}, {len(masks) * tiles.lanes}"))
             self._run(0, pointers, first, heights, masks)
             if not self.is_direct:
-                self._finish(pointers, first, taken, masks)
+                self._finish(pointers, self.sums, first, taken, masks)
 
         # A few rows past a whole group join it, and share its last tiles.
         stop = body.call(
@@ -213,7 +247,7 @@ class _Product:
             (value,) = emit.emit(body, self.epilogue, inputs, lanes, self.function.target)
         return value
 
-    def _finish(self, pointers: Pointers, first: str, rows: str, masks: Masks) -> None:
+    def _finish(self, pointers: Pointers, sums: Pointer, first: str, rows: str, masks: Masks) -> None:
         function, body, tiles, stage = self.function, self.body, self.tiles, self.stage
         out = len(stage.reads)
         # All vectors of a row go through the formula together, so that its dependent steps overlap.
@@ -230,7 +264,7 @@ class _Product:
 
         def finish(row: str, _: list[str]) -> Sequence[str]:
             (at,) = tiles.rows_at(pointers, body.value(f"add i64 {first}, {row}"), 1, range(2, len(pointers)))
-            value = function.load(function.advance(self.sums, row, str(width)), "1", lanes, mask)
+            value = function.load(function.advance(sums, row, str(width)), "1", lanes, mask)
 
             def write() -> None:
                 function.store(at[out], "1", lanes, self._finished(at, mask, value, lanes, shared), mask)

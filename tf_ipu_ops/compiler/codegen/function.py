@@ -106,16 +106,39 @@ class Function:
         self, start: str, stop: str, step: int, carried: Typed, inside: Callable[[str, list[str]], Sequence[str]]
     ) -> list[str]:
         """A loop that runs at least once. `inside` gets the index and the carried values, and returns their next."""
+
+        def advanced(index: str) -> tuple[str, str]:
+            following = self.body.value(f"add nsw i64 {index}, {step}")
+            return following, f"icmp slt i64 {following}, {stop}"
+
+        return self._repeat(start, carried, inside, advanced)
+
+    def each_bit(self, bits: str, carried: Typed, inside: Callable[[str, list[str]], Sequence[str]]) -> list[str]:
+        """The same for an i64 that is not 0, which loses its lowest bit in each iteration."""
+
+        def advanced(left: str) -> tuple[str, str]:
+            following = self.body.value(f"and i64 {left}, {self.body.value(f'sub i64 {left}, 1')}")
+            return following, f"icmp ne i64 {following}, 0"
+
+        return self._repeat(bits, carried, inside, advanced)
+
+    def _repeat(
+        self,
+        start: str,
+        carried: Typed,
+        inside: Callable[[str, list[str]], Sequence[str]],
+        advanced: Callable[[str], tuple[str, str]],
+    ) -> list[str]:
         body = self.body
         before, head, after = body.block, body.new_label(), body.new_label()
         body.line(f"br label %{head}")
         body.start_block(head)
         phis = [(body.reserve(), kind, first, body.placeholder()) for kind, first in (("i64", start), *carried)]
         results = list(inside(phis[0][0], [name for name, *_ in phis[1:]]))
-        following = body.value(f"add nsw i64 {phis[0][0]}, {step}")
+        following, test = advanced(phis[0][0])
         for (name, kind, first, fill), later in zip(phis, (following, *results)):
             fill(f"{name} = phi {kind} [{first}, %{before}], [{later}, %{body.block}]")
-        body.line(f"br i1 {body.value(f'icmp slt i64 {following}, {stop}')}, label %{head}, label %{after}")
+        body.line(f"br i1 {body.value(test)}, label %{head}, label %{after}")
         body.start_block(after)
         return results
 

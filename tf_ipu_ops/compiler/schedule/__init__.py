@@ -27,6 +27,7 @@ from tf_ipu_ops.compiler.schedule import (
     row_generators,
     shared_sums,
     shortening,
+    sparsity,
     sums,
     waves,
     wide,
@@ -116,6 +117,7 @@ def _schedule(kernel: Kernel, costs: Costs, uncut: set[str], watch: Watch) -> Sc
     announce(watch, "fusing epilogues", kernel, stages)
     stages = bands.cut_into_bands(stages, kernel.results, costs)
     announce(watch, "cutting bands", kernel, stages)
+    stages = sparsity.skip_zeros(stages, costs, steady)
     stages = packing.pack_operands(stages, costs, steady, given)
     announce(watch, "packing operands", kernel, stages)
     stages, prepared = preparation.set_aside(stages, kernel, preparation.steady_buffers(stages, kernel))

@@ -192,7 +192,7 @@ def _in_panels(stage: Contraction, costs: Costs) -> BlockedPhase:
     rank = across
     while rank > 1 and (rank > GRID_RANK or _is_short(stage, rank, costs)):
         rank -= 1
-    grid, panel = stage.loops[:rank], machine.panel(dtype)
+    grid, panel = stage.loops[:rank], stage.skipping.columns if stage.skipping else machine.panel(dtype)
     count, height = sizes.product(grid), sizes.product(stage.loops[rank:across])
     panels, cycles = divide_up(stage.loops[across], panel), costs.cycles([stage])
     prologue, scratch, reuse = [], {}, 2 * REUSE_ROWS

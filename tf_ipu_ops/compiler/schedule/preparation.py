@@ -61,7 +61,7 @@ def set_aside(stages: Sequence[Stage], kernel: Kernel, steady: set[Buffer]) -> t
         )
         largest = max(sources, key=lambda source: sizes.estimate(source.size))
         size = sizes.estimate(largest.size)
-        if size > _FEW_ELEMENTS and copied[largest] >= size:
+        if min(size, sizes.estimate(buffer.size)) > _FEW_ELEMENTS and copied[largest] >= size:
             continue
         copied[largest] += sizes.estimate(buffer.size)
         prepared[buffer] = Kernel(ordered, [Tensor(x, None) for x in sources], outputs=[Tensor(buffer, None)])

@@ -197,3 +197,17 @@ def test_second_derivatives_and_a_tape_that_is_used_twice(three_parts):
     optimized = Optimized(fn, [tf.TensorSpec([None, None, 4])])
     for x in (real_numbers((3, 9, 4)), real_numbers((2, 1, 4))):
         assert_same(optimized(x), fn(x), 1e-5)
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_rewritten_loop_that_tensorflow_runs(count):
+    weight = tf.Variable(real_numbers((40, 40)))
+
+    def costly(row):
+        return tf.linalg.cholesky(tf.matmul(row * weight, row * weight, transpose_b=True) + 99 * tf.eye(40))
+
+    fn = with_gradients(lambda x, n: recur(lambda h, row: h / 2 + costly(row), x, x[0], n), [weight])
+    optimized = Optimized(fn, [tf.TensorSpec([3, 40, 40]), COUNT])
+    arguments = real_numbers((3, 40, 40), seed=1), tf.constant(count)
+    assert_same(optimized(*arguments), fn(*arguments), 1e-5)
+    assert any(node.op == "LoopCond" for node in optimized.report.graph_def.node)

@@ -20,7 +20,6 @@ from tf_ipu_ops.grappler.graph import (
     Node,
     Output,
     TensorType,
-    attribute_value,
     carried,
     constant_node,
     small_constant,
@@ -248,10 +247,13 @@ class Loop:
         entries: dict[Output, Output] = {}
 
         def enter(x: Output, is_constant: bool) -> Output:
-            entry = self._node("Enter", [x], [TensorType(x.type.dtype)], T=x.type.dtype, is_constant=is_constant)
-            frame = {"frame_name": attribute_value(self.name.encode()), "T": entry.attributes["T"]}
-            entry.attributes = {**self.entry.attributes, **entry.attributes, **frame}
-            entry.attributes.pop("_output_shapes", None)
+            frame = {
+                "frame_name": self.name.encode(),
+                "parallel_iterations": self.entry.attribute("parallel_iterations"),
+            }
+            entry = self._node(
+                "Enter", [x], [TensorType(x.type.dtype)], T=x.type.dtype, is_constant=is_constant, **frame
+            )
             entry.controls = {**self.scope, **self.waits}
             return entry.output()
 

@@ -114,11 +114,23 @@ def _grid(phase: Phase, widest: Dim, cycles: Dim, costs: Costs) -> rows.Factors:
         if row_bytes <= costs.machine.l1 and row_cycles <= 3 * CHUNK_CYCLES:
             break
         is_enough = costs.is_balanced(count) or (rank > 1 and not isinstance(count, int))
+        if (
+            isinstance(count, int)
+            and costs.many(inner) < REUSE_ROWS // 4
+            and any(_is_heavy(x, costs) for x in products)
+        ):
+            is_enough |= count >= 2 * costs.threads  # Blocks so short would lose more than idle threads do.
         if products and is_enough and row_bytes <= costs.resident_bytes:
             is_line = rank == len(phase.factors) - 1 > 1 and any(stage.reads[0].bounds for stage in products)
             if costs.many(inner) <= REUSE_ROWS + REUSE_ROWS // 4 or is_line:
                 break
     return grid
+
+
+def _is_heavy(product: Stage, costs: Costs) -> bool:
+    """Whether each block fetches its weight from beyond the second-level cache."""
+    weight = product.reads[1]
+    return not weight.varies(0) and costs.many(weight.buffer.bytes) > costs.resident_bytes
 
 
 def _in_rows(phase: Phase, private: Sequence[Buffer], costs: Costs) -> BlockedPhase:
@@ -133,12 +145,12 @@ def _in_rows(phase: Phase, private: Sequence[Buffer], costs: Costs) -> BlockedPh
     products = [stage for stage in stages if isinstance(stage, Contraction)]
     if products and grid:
         heaviest = max(products, key=lambda stage: costs.many(stage.work))
-        if heaviest.reads[1].strides[rank - 1] == 0 or heaviest.writes[0].strides[rank - 1] == 0:
-            inner = range(rank, heaviest.divisible)
-            height = sizes.product(
-                heaviest.loops[i] for i in inner if heaviest.reads[1].strides[i] == 0 or i in heaviest.summed
-            )
-            block, granule = maximum(block, REUSE_ROWS // height), maximum(granule, REUSE_ROWS // 4 // height)
+        for product in (stage for stage in products if stage is heaviest or _is_heavy(stage, costs)):
+            weight, reuse = product.reads[1], REUSE_ROWS if product is heaviest else 2 * REUSE_ROWS // 3
+            if weight.strides[rank - 1] == 0 or product.writes[0].strides[rank - 1] == 0:
+                inner = (i for i in range(rank, product.divisible) if weight.strides[i] == 0 or i in product.summed)
+                height = sizes.product(product.loops[i] for i in inner)
+                block, granule = maximum(block, reuse // height), maximum(granule, REUSE_ROWS // 4 // height)
     scratch = {buffer: sizes.exactly(buffer.bytes, count) for buffer in private}
     block = divide_up(maximum(block, 1), granule) * granule
     block = maximum(1, minimum(block, costs.scratch_bytes // (sum(place_scratch(stages, scratch)[1]) + 1)))
@@ -210,7 +222,8 @@ def _in_panels(stage: Contraction, costs: Costs) -> BlockedPhase:
     slabs = maximum(1, minimum(wanted, count * height // reuse))
     # Few pieces must come out even among the threads, if that leaves a slab a few tiles.
     is_few = minimum(1, (CHUNKS_PER_THREAD // 2 * threads - 1) // panels)
-    even = threads // math.gcd(threads, panels if isinstance(panels, int) else 1)
+    is_regular = isinstance(panels, int) and 8 * sizes.estimate(stage.loops[across]) >= 7 * panels * panel
+    even = threads // math.gcd(threads, sizes.estimate(panels) if is_regular else 1)
     slabs = maximum(slabs, is_few * minimum(divide_up(slabs, even) * even, count * height // (2 * tile)))
     slabs = maximum(1, minimum(maximum(slabs, threads // panels), count // unit))
     batches = sizes.product(size for size, stride in zip(grid, stage.reads[1].strides) if stride != 0)

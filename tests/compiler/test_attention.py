@@ -115,6 +115,60 @@ def test_it_stores_no_scores_and_skips_what_is_masked(form, declared, programs):
     assert {bool(step.shortened) for step in products_of_scores(program)} == {is_masked}
 
 
+def masked(scores):
+    return tf.nn.softmax(tf.where(causal(LENGTH), scores, -1e4 * tf.ones((), scores.dtype)))
+
+
+def grouped(q, k, v):
+    q, k, v = (tf.reshape(x, (LENGTH, 2, 2, 8)) for x in (q, k, v))
+    return tf.einsum("hgqk,khd->qhgd", masked(tf.einsum("qhgd,khd->hgqk", q, k[:, :, 0] / 4)), v[:, :, 0])
+
+
+def merged(q, k, v):
+    scores = tf.matmul(tf.reshape(heads(q), (-1, 16)), k[0, :, :16] / 4, transpose_b=True)
+    return tf.reshape(masked(tf.reshape(scores, (2, LENGTH, LENGTH))), (-1, LENGTH)) @ v[0, :, :16]
+
+
+def head_by_head(q, k, v):
+    parts = zip(*(tf.split(x, 2, -1) for x in (q, k, v)))
+    return tf.concat([masked(tf.matmul(a, b, transpose_b=True) / 4) @ c for a, b, c in parts], -1)
+
+
+def sharing_a_mask(q, k, v):
+    mask = tf.cast(~causal(LENGTH), "float32") * -1e9
+    for _ in range(2):
+        q = tf.nn.softmax(tf.matmul(q, k, transpose_b=True) / 8 + mask) @ v
+    return q
+
+
+def multiplied(q, k, v):
+    kept = tf.cast(tf.range(LENGTH) < 600, "float32")
+    return tf.nn.softmax(tf.matmul(heads(q), heads(k), transpose_b=True) / 4 * kept - 1e4 * (1 - kept)) @ heads(v)
+
+
+def written_out(q, k, v):
+    logits = tf.where(causal(LENGTH), tf.matmul(heads(q), heads(k), transpose_b=True) / 4, -1e9)
+    powers = tf.exp(logits - tf.stop_gradient(tf.reduce_max(logits, -1, True)))
+    return powers / tf.reduce_sum(powers, -1, True) @ heads(v)
+
+
+def in_float16(q, k, v):
+    q, k, v = (heads(tf.cast(x, "float16")) for x in (q, k, v))
+    return tf.cast(masked(tf.matmul(q, k, transpose_b=True) / 4) @ v, "float32")
+
+
+@needs_the_pass
+@pytest.mark.parametrize("attend", [grouped, merged, head_by_head, sharing_a_mask, multiplied, written_out, in_float16])
+def test_other_forms_store_no_scores_and_skip_what_is_masked(attend, programs):
+    step = with_gradients(attend)
+    optimized = Optimized(step)
+    assert_same(optimized(*arguments()), step(*arguments()), 5e-3 if attend is in_float16 else 1e-5)
+    assert optimized.fallbacks == 0
+    (program,) = programs
+    assert max(buffer.size for buffer in program.schedules[-1].memory.first) < LENGTH**2
+    assert {bool(step.shortened) for step in products_of_scores(program)} == {True}
+
+
 @needs_the_pass
 @pytest.mark.filterwarnings("ignore:.*keeps falling back")
 @pytest.mark.parametrize("mask", ["subtracted", "infinite"])
@@ -139,6 +193,30 @@ def test_a_score_that_outweighs_the_mask_counts():
     np.testing.assert_allclose(ours[0, 0, 10], v[0, 900, :16])
     assert_same(ours, plain("subtracted")(*given), 1e-4)
     assert optimized.fallbacks == 0
+
+
+@needs_the_pass
+def test_a_score_of_repeated_terms_that_outweighs_the_mask_counts():
+    def attend(q, k, v):
+        keys = tf.transpose(tf.broadcast_to(k[..., :1], k.shape), [0, 2, 1])
+        return tf.nn.softmax(subtracted(q @ keys, q)) @ v
+
+    q, k, v = (x.numpy() for x in arguments()[:3])
+    q[0, 10], k[0, 900] = 20, 20
+    np.testing.assert_allclose(Optimized(attend)(*map(tf.constant, (q, k, v)))[0, 10], v[0, 900])
+
+
+@needs_the_pass
+@pytest.mark.filterwarnings("ignore:.*keeps falling back")
+@pytest.mark.parametrize(
+    "weigh", [lambda p, w: p * w, lambda p, w: p / (1 / w[:, None])], ids=["infinite factor", "zero divisor"]
+)
+def test_removed_columns_that_turn_into_nan_count(weigh):
+    def attend(q, k, v, w):
+        return weigh(masked(tf.matmul(heads(q), heads(k), transpose_b=True) / 4), w) @ heads(tf.abs(v))
+
+    given = [*arguments()[:3], tf.where(tf.range(LENGTH) == 500, np.inf, 1.0)]
+    np.testing.assert_array_equal(np.isnan(Optimized(attend)(*given)), np.isnan(attend(*given)))
 
 
 @needs_the_pass

@@ -89,6 +89,8 @@ def _by_lines(product: Contraction, window: _Window) -> Contraction | None:
         return None
     if not View.of(product.writes[0], product.loops).transpose(product.kept).is_whole:
         return None
+    if product.reads[0].strides[product.kept[-1]] not in (0, 1):  # Tiles cannot put zeros in place of such vectors.
+        return None
     product = rows.split(product, factors)
     return None if any(read.varies(window.loop) for read in product.reads[1:]) else product
 

@@ -76,7 +76,8 @@ def _axes(product: Contraction, order: Sequence[int], size: Dim, stride: Dim) ->
     """The product's loops that a reader's loop runs through whole, if there are such."""
     if stride == 0:
         return []
-    last = next((i for i, axis in enumerate(order) if product.writes[0].strides[axis] == stride), -1)
+    strides = product.writes[0].strides
+    last = next((i for i, axis in enumerate(order) if strides[axis] == stride and product.loops[axis] != 1), -1)
     runs = (list(order[first : last + 1]) for first in range(last + 1))
     return next((run for run in runs if sizes.product(product.loops[axis] for axis in run) == size), None)
 

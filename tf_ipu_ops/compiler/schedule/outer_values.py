@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Sequence
 
 from tf_ipu_ops.compiler.costs import LONG_SIZE, OUTER_COST, WIDE_RATIO, Costs
 from tf_ipu_ops.compiler.schedule import rows
+from tf_ipu_ops.compiler.schedule.wide import wide_values
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.formula import Expr, placeholder, substitute
 from tf_ipu_ops.ir.kernel import Access, Buffer, Map, Stage, Store
@@ -15,13 +17,17 @@ from tf_ipu_ops.ir.views import View
 
 
 def inline_outer_values(stages: Sequence[Stage], costs: Costs) -> list[Stage]:
-    """A map that reads such a value many times over, as for each head of attention, works it out instead."""
+    """A map that reads such a value many times over, as for each head of attention, works it out instead.
+
+    So does one on the scores of a single head, whose mask would otherwise tie all layers' scores together.
+    """
     recipes: dict[Buffer, Map] = {}
+    wide = functools.lru_cache(maxsize=None)(lambda: wide_values(stages, ()))
 
     def inlined(stage: Map, if_repeated: bool) -> Map:
         for buffer in dict.fromkeys(read.buffer for read in stage.reads if read.buffer in recipes):
             read = next(read for read in stage.reads if read.buffer is buffer)
-            if 0 in read.strides or not if_repeated:
+            if 0 in read.strides or not if_repeated or buffer in wide():
                 stage = _inlined(stage, read, recipes[buffer]) or stage
         return stage
 

@@ -4,37 +4,38 @@ from __future__ import annotations
 
 from tf_ipu_ops.compiler.costs import Costs
 from tf_ipu_ops.compiler.schedule.blocks import BlockedPhase, BlockStage, Shortened
-from tf_ipu_ops.compiler.schedule.masking import Family, Reaches, Scores
+from tf_ipu_ops.compiler.schedule.families import Family, Reaches, Scores
 from tf_ipu_ops.compiler.schedule.row_generators import is_generator, spanned_groups
 from tf_ipu_ops.ir import convex, sizes
 from tf_ipu_ops.ir.kernel import Access, Contraction, Stage, writers
 
 
 def shorten(phase: BlockedPhase, costs: Costs) -> None:
-    """Either all of the phase's steps on scores are shortened, or none."""
-    rank, stages = len(phase.grid), [step.stage for step in phase.steps]
-    reach = next((x for stage in stages for x in stage.reads if isinstance(x.buffer, Reaches)), None)
-    if reach is None or not isinstance(reach.buffer, Reaches) or reach.buffer.family is None:
-        return
-    if any(stride != 0 for stride in reach.strides[rank:]) or not rank:
-        return
-    start, granule = Access(reach.buffer, reach.offset, reach.strides[:rank]), costs.machine.panel("float32")
-    steps = {}
+    reaches = {x.buffer.family: x for step in phase.steps for x in step.stage.reads if isinstance(x.buffer, Reaches)}
+    for family, reach in reaches.items():
+        if family and phase.grid and all(stride == 0 for stride in reach.strides[len(phase.grid) :]):
+            _shorten_family(phase, family, Access(reach.buffer, reach.offset, reach.strides[: len(phase.grid)]), costs)
+
+
+def _shorten_family(phase: BlockedPhase, family: Family, reach: Access, costs: Costs) -> None:
+    """Either all of the phase's steps on the family's scores are shortened, or none."""
+    steps, granule = {}, costs.machine.panel("float32")
     for step in phase.steps:
-        stage, scores = step.stage, _scores(step.stage)
-        if scores:
-            loop = _columns(step, phase, reach.buffer.family)
+        stage = step.stage
+        if any(getattr(x.buffer, "family", None) is family for x in _scores(stage)):
+            loop = _columns(step, phase, family)
             if loop is None:
                 return
-            step = step._replace(shortened=Shortened(loop - len(stage.loops), start, granule, _width(stage)))
+            step = step._replace(shortened=Shortened(loop - len(stage.loops), reach, granule, _width(stage)))
         steps[stage] = step
-    written = writers(stages)
+    written = writers(steps)
 
     def needed(stage: Stage) -> list[Stage]:
-        reads = [*stage.reads, *[start] * bool(steps[stage].shortened)]
+        short = steps[stage].shortened
+        reads = [*stage.reads, short.reach] if short else stage.reads
         return [writer for read in reads for writer, _ in written.get(read.buffer, ())]
 
-    phase.steps = [steps[stage] for stage in convex.topological_order({stage: needed(stage) for stage in stages})]
+    phase.steps = [steps[stage] for stage in convex.topological_order({stage: needed(stage) for stage in steps})]
 
 
 def _scores(stage: Stage) -> list[Access]:

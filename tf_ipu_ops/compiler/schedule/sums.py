@@ -10,6 +10,7 @@ from typing import Container, Sequence
 
 from tf_ipu_ops.compiler.costs import Costs
 from tf_ipu_ops.compiler.machine import LINE
+from tf_ipu_ops.compiler.schedule.families import Scores
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.formula import Expr, cast, placeholder
 from tf_ipu_ops.ir.kernel import (
@@ -117,9 +118,26 @@ def _arranged_product(stage: Contraction, costs: Costs, steady: Container[Buffer
             return [stage.reordered(batch + summed + own, len(batch + summed))]
         if batch and _sums_long_rows(stage, costs):
             return [stage.reordered(summed + batch + own, len(summed))]
+        if rows := _rows_of_scores(stage, batch + summed, costs):
+            return [stage.reordered(rows + own, len(rows))]
     # A cut inside the last loop that shares the weight would leave each tile a single row.
     shared = max((i + 1 for i, loop in enumerate(kept) if not b.varies(loop)), default=len(kept))
     return [stage.reordered([*kept, across, *summed], max(1, shared))]
+
+
+def _rows_of_scores(stage: Contraction, loops: Sequence[int], costs: Costs) -> list[int]:
+    """`loops` in order, if they are the rows of attention's long scores, as in the gradients of its keys and values.
+
+    However large the result, it is then summed as the rows pass. The scores would otherwise be stored.
+    """
+    scores = next((x for x in stage.reads if isinstance(x.buffer, Scores)), None)
+    if scores is None:
+        return []
+    rows = sorted(loops, key=lambda loop: -_spacing(scores, loop, costs))
+    columns = [loop for loop in range(len(stage.loops)) if loop not in rows and scores.varies(loop)]
+    matrix = sizes.product(stage.loops[loop] for loop in (*stage.summed, *columns))
+    is_by_rows = columns and View.of(scores, stage.loops).transpose(rows + columns).is_whole
+    return rows if is_by_rows and costs.is_long(matrix) else []
 
 
 def _sums_long_rows(stage: Contraction, costs: Costs) -> bool:

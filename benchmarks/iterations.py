@@ -136,6 +136,29 @@ def metropolis() -> Step:
     return step
 
 
+def langevin() -> Step:
+    start, count = _normal(10), tf.Variable(1000, trainable=False)
+
+    def advance(i: tf.Tensor, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return i + 1, x - 0.01 * x**3 + 0.1 * tf.random.stateless_normal([10], [i, 1])
+
+    return lambda: tf.while_loop(lambda i, _: i < count, advance, (0, start.read_value()))[1]
+
+
+def oscillators() -> Step:
+    """Midpoint steps of 5,000 Van der Pol systems."""
+    start, count = _normal(5000, 2), tf.Variable(200, trainable=False)
+
+    def slope(state: tf.Tensor) -> tf.Tensor:
+        x, v = tf.unstack(state, axis=1)
+        return tf.stack([v, (1 - x * x) * v - x], 1)
+
+    def advance(i: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return i + 1, y + 0.01 * slope(y + 0.005 * slope(y))
+
+    return lambda: tf.while_loop(lambda i, _: i < count, advance, (0, start.read_value()))[1]
+
+
 def mandelbrot() -> Step:
     real, imaginary = map(tf.Variable, tf.meshgrid(tf.linspace(-2.0, 1, 192), tf.linspace(-1.0, 1, 128)))
     count = tf.Variable(200, trainable=False)
@@ -225,4 +248,4 @@ def gradient_descent() -> Step:
 
 _SOLVERS = (dormand_prince, pendulum, n_body, newton, conjugate_gradients, mandelbrot, collatz, gradient_descent)
 _SEQUENCES = (discounted_returns, scan_gradient, map_rows, kalman_filter, viterbi, beam_search)
-WORKLOADS = {f.__name__: f for f in (*_SOLVERS, no_u_turn, metropolis, *_SEQUENCES)}
+WORKLOADS = {f.__name__: f for f in (*_SOLVERS, oscillators, no_u_turn, metropolis, langevin, *_SEQUENCES)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import textwrap
 
 import tensorflow as tf
@@ -25,6 +26,7 @@ def compare(step: workloads.Step, seconds: float) -> tuple[Row, Row]:
         for variable, value in state:
             variable.assign(value)
         function = wrap(step)
+        gc.collect()  # A full collection takes longer than some first calls, and could fall in any form's.
         try:
             first[form] = timing.elapsed(function)
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:

@@ -65,6 +65,17 @@ def run(code, kernel, arguments, rng):
     return [value(routine.cells[i], x.dtype) for i, (x, _) in zip(routine.results, kernel.outputs)], after[unchanged:]
 
 
+def run_in_chunks(code, kernel, arguments, rng):
+    routine = code.routine
+    outputs = [np.empty(shape, x.dtype) for x, shape in kernel.outputs]
+    for start in (*range(0, routine.rows - routine.chunk, routine.chunk), routine.rows - routine.chunk):
+        rows = [slice(start, start + routine.chunk) if cell.is_cut else ... for cell in routine.cells]
+        parts, _ = run(code, kernel, [x[own] for x, own in zip(arguments, rows)], rng)
+        for output, part, register in zip(outputs, parts, routine.results):
+            output[rows[register]] = part
+    return outputs, arguments[len(kernel.inputs) :]
+
+
 def check(seed):
     """What the kernel held, if it was inlined."""
     rng = random.Random(seed)
@@ -74,11 +85,14 @@ def check(seed):
     if not code.nodes:
         return []
     arguments = random_arguments(kernel, {}, rng)
-    actual = launcher.in_a_child(lambda: outcome(run, code, kernel, arguments, rng))
+    actual = launcher.in_a_child(
+        lambda: outcome(run_in_chunks if code.routine.chunk else run, code, kernel, arguments, rng)
+    )
     assert_same(actual, outcome(interpret, kernel, arguments, {}), f"check({seed})")
     stages = live_stages(kernel.stages, kernel.results)
     facts = {
         "refusal": actual is None,
+        "chunks": code.routine.chunk,
         "assignment": kernel.assigned,
         "bounds": any(read.bounds for stage in stages for read in stage.reads),
         "layout": any(cell.positions for cell in code.routine.cells),
@@ -89,7 +103,17 @@ def check(seed):
 @pytest.mark.hypothesis
 def test_random_kernels():
     counts = collections.Counter(x for seed in range(max(120, hypothesis.settings().max_examples)) for x in check(seed))
-    assert set(counts) == {"Map", "Contraction", "Gather", "Scan", "refusal", "assignment", "bounds", "layout"}
+    assert set(counts) == {
+        "Map",
+        "Contraction",
+        "Gather",
+        "Scan",
+        "refusal",
+        "assignment",
+        "bounds",
+        "layout",
+        "chunks",
+    }
 
 
 def test_a_shuffle_that_is_left_out_is_noticed(monkeypatch):

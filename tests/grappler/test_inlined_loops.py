@@ -200,6 +200,65 @@ def test_a_variable_is_updated_without_changing_what_was_read_from_it():
     assert not left_out(optimized)
 
 
+@pytest.mark.parametrize("shape", [(), (7,), (5, 24)])
+def test_normal_numbers_are_tensorflows_to_the_last_bit(shape):
+    def fn(n):
+        array = tf.TensorArray("float32", n, element_shape=shape)
+        return repeat(n, lambda i, array: array.write(i, tf.random.stateless_normal(shape, [i, 3])), array).stack()
+
+    optimized = Optimized(fn)
+    assert_same(optimized(tf.constant(500)), stock(fn)(tf.constant(500)))
+    assert not left_out(optimized)
+
+
+WEIGHT = whole_numbers((3, 3), seed=4, low=-1, high=1)
+STEPS = {  # With whether its rows are cut, which is None if they are so only where their number is known.
+    "components": (lambda i, h, x: components(i % 3, h) - x, True),
+    "a product": (lambda i, h, x: h @ WEIGHT % 5 + x[:, :1], True),
+    "each row's sum": (lambda i, h, x: tf.cond(i % 2 == 0, lambda: x - tf.reduce_sum(h, 1, True), lambda: -h), None),
+    "each column's maximum": (lambda i, h, x: x - tf.reduce_max(h, 0), False),
+    "reversed rows": (lambda i, h, x: x + h[::-1], False),
+    "the first row": (lambda i, h, x: h + x[:1] * h[0, 0] % 3, False),
+    "each row's number": (lambda i, h, x: h + tf.cast(tf.range(tf.shape(h)[0]), h.dtype)[:, None], False),
+    "the number of rows": (lambda i, h, x: h + tf.cast(tf.shape(h)[0], h.dtype), None),
+}
+
+
+@pytest.mark.parametrize("rows", [701, None])
+@pytest.mark.parametrize("name", STEPS)
+def test_rows_that_never_meet_go_through_the_loop_in_chunks(name, rows):
+    step, is_cut = STEPS[name]
+
+    def fn(n, x):
+        return repeat(n, lambda i, h: tf.ensure_shape(step(i, h, x), x.shape), x)
+
+    optimized = Optimized(fn, [COUNT, tf.TensorSpec([rows, 3])])
+    for n, count in ((5, rows or 32), (0, rows or 33), (4, rows or 5), (3, rows or 2500)):
+        arguments = tf.constant(n), whole_numbers((count, 3))
+        assert_same(optimized(*arguments), stock(fn)(*arguments))
+        assert not optimized.fallbacks
+    assert bool(left_out(optimized)) != (bool(rows) if is_cut is None else is_cut)
+
+
+def test_chunks_read_their_rows_of_a_variable_and_stop_together():
+    v, table = tf.Variable(whole_numbers((900, 4))), tf.range(30_000.0) % 3
+
+    def fn(n, x):
+        return repeat(n, lambda i, h: tf.maximum(v - h, h - table[i]), x)
+
+    optimized, x = Optimized(fn), whole_numbers((900, 4), seed=2)
+    assert_same(optimized(tf.constant(20_000), x), tf.function(fn, jit_compile=True)(tf.constant(20_000), x))
+    assert not left_out(optimized)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="slice index 30000 of dimension 0 out of bounds"):
+        optimized(tf.constant(30_001), x)
+
+
+def test_a_small_loop_is_inlined_at_any_precision():
+    optimized = Optimized(lambda n, x: repeat(n, lambda i, h: h @ WEIGHT - x, x), precision="int8")
+    optimized(tf.constant(2), whole_numbers((4, 3)))
+    assert not left_out(optimized)
+
+
 def test_an_adaptive_solver():
     tfp = pytest.importorskip("tensorflow_probability")
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 import threading
+from unittest import mock
 
 import pytest
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python.xla import dynamic_update_slice
 from tensorflow.python.framework.function import Defun
+from tensorflow.python.ops import control_flow_util
 
 from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers, whole_numbers
 from tf_ipu_ops import grappler
@@ -131,6 +133,25 @@ def test_results(fn, width):
         assert_same(optimized(n, x), expected(n, x))
         assert_same(x, whole_numbers((3, width)))
         assert not optimized.fallbacks
+    assert_enclosed(optimized)
+
+
+def test_control_flow_of_tensorflow_1():
+    def fn(n, x):
+        def step(i, h):
+            return tf.cond(i % 2 < 1, lambda: h * x, lambda: tf.cond(h[0, 0] > 0, lambda: -h, lambda: tf.ones((3, 4))))
+
+        return repeat(n, step, x)
+
+    graph = tf.Graph()
+    with graph.as_default(), mock.patch.object(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False):
+        result = fn(tf.compat.v1.placeholder("int32", [], "n"), tf.compat.v1.placeholder("float32", [3, 4], "x"))
+    arguments = tf.constant(4), real_numbers((3, 4))
+    imported = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(graph.as_graph_def(), name=""), [])
+    optimized = Optimized(imported.prune(["n:0", "x:0"], result.name))
+    actual = optimized(*arguments)
+    assert_same(actual, stock(fn)(*arguments), 1e-6)
+    assert not any("body/" in node.name for node in optimized.report.original_graph_def.node)
     assert_enclosed(optimized)
 
 
@@ -314,8 +335,8 @@ def test_it_can_be_cancelled():
 
 def test_a_costly_stock_op_is_enclosed_only_if_its_iterations_cannot_overlap():
     x = real_numbers((3, 2000))
-    mapped = Optimized(lambda x: tf.map_fn(tf.sort, x))
-    chained = Optimized(lambda x: tf.foldl(lambda h, row: tf.sort(h + row), x))
+    mapped = Optimized(lambda x: tf.map_fn(tf.sort, x), [tf.TensorSpec([None, 2000])])
+    chained = Optimized(lambda x: tf.foldl(lambda h, row: tf.sort(h + row), x), [tf.TensorSpec([None, 2000])])
     assert_same(mapped(x), tf.sort(x))
     assert_same(chained(x), tf.sort(tf.sort(x[0] + x[1]) + x[2]))
     assert not mapped.report.loops

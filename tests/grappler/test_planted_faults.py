@@ -10,6 +10,7 @@ from tests.grappler import differential
 from tests.grappler.harness import needs_the_pass
 from tf_ipu_ops.compiler import codegen, inlining
 from tf_ipu_ops.compiler.codegen.function import Function
+from tf_ipu_ops.compiler.inlining import cutting
 from tf_ipu_ops.compiler.inlining.code import Code
 from tf_ipu_ops.compiler.plan_format import Cell
 from tf_ipu_ops.compiler.routines import Assembler
@@ -199,6 +200,11 @@ def test_a_cache_that_is_updated_at_its_first_row(planted):
     start = Code._start
     planted.setattr(Code, "_start", lambda code, whole, indices: start(code, whole, []))
     assert_noticed(planted, "caching_loop")
+
+
+def test_chunks_of_rows_that_meet(planted):
+    planted.setattr(cutting, "_is_local", lambda stage, access: min(access.strides[0], access.offset + 1) >= 0)
+    assert_noticed(planted, "loop_over_rows")
 
 
 def test_a_packed_list_that_does_not_grow(planted):

@@ -180,9 +180,13 @@ class Holding(enum.IntEnum):
 
 
 class Cell(NamedTuple):
-    """A register's part of the frame. A value's elements lie at `positions`, or in order if there are none."""
+    """A register's part of the frame. A value's elements lie at `positions`, or in order if there are none.
+
+    If it `is_cut`, its shape is that of one chunk of rows.
+    """
 
     holding: Holding
+    is_cut: int
     dtype: int
     shape: List[int]
     offset: int
@@ -197,7 +201,10 @@ class Entry(NamedTuple):
 
 
 class Routine(NamedTuple):
-    """A loop with all that is nested in it. Its op's inputs are the first registers."""
+    """A loop with all that is nested in it. Its op's inputs are the first registers.
+
+    Unless `chunk` is 0, there is a frame for each so many of its `rows`, which are 0 if any number will do.
+    """
 
     registers: int
     instructions: List[Instruction]
@@ -205,6 +212,8 @@ class Routine(NamedTuple):
     cells: List[Cell]
     entries: List[Entry]
     frame_bytes: int
+    rows: int
+    chunk: int
 
 
 def flatten(record: Any, words: list[int]) -> list[int]:

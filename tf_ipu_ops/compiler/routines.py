@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Callable, Container, Iterable, Iterator, NamedTuple, Optional, Sequence, Tuple
 
 from tf_ipu_ops.compiler.plan_format import Action, Instruction, Routine
+from tf_ipu_ops.ir.sizes import Dim
 
 
 class Form(NamedTuple):
-    """What a register is expected to hold. The shape is None unless all of it is known."""
+    """What a register is expected to hold."""
 
     dtype: str
-    shape: Optional[Tuple[int, ...]]  # noqa: UP006, UP045  Evaluated on Python 3.8.
+    shape: Optional[Tuple[Dim, ...]]  # noqa: UP006, UP045  Evaluated on Python 3.8.
 
 
 def moving(inputs: Sequence[int], outputs: Sequence[int]) -> list[Instruction]:
@@ -120,7 +121,7 @@ class Assembler:
                 held[successor] |= needed[i] & ~taken(own) | mask(own.outputs)
         for i, own in enumerate(self.instructions):
             own.release.extend(members(held[i] & ~needed[i]))
-        return Routine(len(self.forms), self.instructions, self.results, [], [], 0)
+        return Routine(len(self.forms), self.instructions, self.results, [], [], 0, 0, 0)
 
 
 def taken(instruction: Instruction) -> int:

@@ -65,7 +65,11 @@ class Report(Record):
                 for k in self.kernels
             ],
             "loops": [
-                {"node": loop.node, "steps": [placed(name, op=op) for name, op in loop.steps]} for loop in self.loops
+                {
+                    "node": loop.node,
+                    "steps": [placed(name, op=op, inlined=name in loop.inlined) for name, op in loop.steps],
+                }
+                for loop in self.loops
             ],
             "inplace": [placed(**{**choice._asdict(), "after": list(choice.after)}) for choice in self.inplace],
             "declined": [placed(**refusal._asdict()) for refusal in self.declined],

@@ -65,7 +65,7 @@ one_case_of_each_loop = pytest.mark.parametrize(
 
 def test_every_rule_has_a_case():
     """Each stock formula and each of the package's ops has a test of its own; they share one rule."""
-    stateful = (test_variables.OPS, test_gathers.VARIABLE_OPS, "VariableShape")
+    stateful = (test_variables.OPS, test_gathers.VARIABLE_OPS, test_scatters.VARIABLE_OPS, "VariableShape")
     tested = {op for ops in (*stateful, *(case.ops for case in CASES)) for op in ops.split()}
     assert set(RULES) - tested - set(CPU_OPS) == {marks.PACKAGE_OP, *IDENTITIES}
 

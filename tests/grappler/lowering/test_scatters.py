@@ -3,11 +3,12 @@ from __future__ import annotations
 import pytest
 import tensorflow as tf
 
-from tests.grappler.harness import needs_the_pass, whole_numbers
+from tests.grappler.harness import Optimized, assert_same, needs_the_pass, whole_numbers
 from tests.grappler.lowering.cases import FLOATS, Case, Labels, N, check, check_declined, check_raises, every_variant
 
 pytestmark = needs_the_pass
 update, add, subtract = tf.tensor_scatter_nd_update, tf.tensor_scatter_nd_add, tf.tensor_scatter_nd_sub
+VARIABLE_OPS = "ResourceScatterNdUpdate ResourceScatterNdAdd ResourceScatterNdSub"
 
 CASES = [
     Case("TensorScatterUpdate", update, [(5, 7), Labels((1, 1), 0, 4), (1, 7)], (*FLOATS, "int8", "bool")),
@@ -38,6 +39,22 @@ def test_matches_eager_tensorflow(case, dtype, known):
 )
 def test_declines(fn, reason):
     check_declined(fn, [whole_numbers((70, 70))], reason)
+
+
+def test_into_a_variable():
+    def fn(v, i):
+        before = v * 2
+        v.scatter_nd_update(i[:1], before[:1])
+        v.scatter_nd_add(i, before[:3])
+        v.scatter_nd_sub(tf.concat([i, i], 1), [1.0, 2.0, 3.0])
+        return before
+
+    ours, theirs = (tf.Variable(whole_numbers((5, 6))) for _ in range(2))
+    optimized, i = Optimized(lambda i: fn(ours, i)), tf.constant([[4], [1], [4]])
+    for _ in range(2):
+        assert_same([optimized(i), ours.read_value()], [fn(theirs, i), theirs.read_value()])
+    assert set(VARIABLE_OPS.split()) <= optimized.fused_ops
+    assert not optimized.fallbacks
 
 
 def test_a_bad_index_raises_tensorflows_error():

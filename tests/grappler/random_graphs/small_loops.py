@@ -24,7 +24,9 @@ def _row(w, x, name="h"):
 
 def _looped(w, step, start, trips=None):
     count = w.rng.randint(0, 4) if trips is None else trips
-    return f"tf.while_loop(lambda i, _: i < opaque({count}), lambda i, h: (i + 1, {step}), (0, {start}))[1]"
+    limit = w.rng.choice(["n", "n", "opaque(n)"])  # With a stock op in it, the code is left and entered again.
+    loop = f"tf.while_loop(lambda i, _: i < {limit}, lambda i, h: (i + 1, {step}), (0, {start}))[1]"
+    return f"(lambda n: {loop})(opaque({count}))"
 
 
 def shuffling_loop(w):
@@ -63,4 +65,14 @@ def listing_loop(w):
     w.define(off_the_tape(w, text, True), [x], kinked=True)
 
 
-STEPS = (shuffling_loop, caching_loop, listing_loop)
+def loop_over_rows(w):
+    """Its state is too large to be inlined whole, and may be cut into chunks, unless its rows meet."""
+    require(not w.depth)
+    x = w.argument((w.rng.choice([w.sizes[0], 411, 700]), w.rng.choice([2, 3])), w.rng.choice(NUMBERS))
+    require(x.kind is Kind.WHOLE)
+    others = [f"{x}", f"{x}[:, :1]", "h[:, ::-1]", "tf.reduce_max(h, 1, True)", "tf.roll(h, 1, 0)", "h[:1]", "h[::-1]"]
+    step = f"tf.maximum(-h, {w.rng.choice(others)}) - {w.rng.choice(others[:4])}"
+    w.define(off_the_tape(w, _looped(w, step, x), True), [x], kinked=True)
+
+
+STEPS = (loop_over_rows, shuffling_loop, caching_loop, listing_loop)

@@ -11,6 +11,7 @@ from typing import Callable, Container, Mapping, NamedTuple
 import numpy as np
 
 from tf_ipu_ops.compiler import jit
+from tf_ipu_ops.compiler.inlining import cutting
 from tf_ipu_ops.compiler.inlining.choice import Choice
 from tf_ipu_ops.compiler.inlining.code import Code
 from tf_ipu_ops.compiler.inlining.operations import ListAction, ListOperation, Operation
@@ -18,6 +19,7 @@ from tf_ipu_ops.compiler.inlining.vectors import Groups
 from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.compiler.plan_format import Action, Cell, Entry, Holding, Routine
 from tf_ipu_ops.compiler.routines import Assembler, mask, members, taken
+from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.kernel import Kernel
 
 
@@ -39,6 +41,11 @@ def inline(
     """`operations` are by node. The shim runs the nodes `packing` without unpacking their lists."""
     assembler.share_registers({node for node, operation in operations.items() if _is_update(operation)})
     choice = Choice(assembler, operations, packing, machine)
+    cut = None if _is_whole(assembler, choice) else cutting.cut(assembler, operations, machine)
+    if cut and _is_whole(cut.routine, smaller := Choice(cut.routine, cut.operations, packing, machine)):
+        assembler, choice = cut.routine, smaller
+    else:
+        cut = None
     routine = assembler.finish()
     if not choice.lengths:
         return Inlined(routine)
@@ -49,18 +56,24 @@ def inline(
     code = Code(routine.instructions, choice, entries, carried, machine)
     source = code.write()
 
-    cells = [Cell(Holding.ADDRESS, 0, [], 0, [])] * routine.registers
+    cells = [Cell(Holding.ADDRESS, 0, 0, [], 0, [])] * routine.registers
     for register, (holding, (dtype, shape)) in choice.claims.items():
         positions = code.positions(register).tolist() if holding == Holding.VALUE else []
         positions *= positions != list(range(len(positions)))
-        cells[register] = Cell(holding, dtype_number(dtype), list(shape or ()), code.offset(register), positions)
+        is_cut, lengths = bool(cut and register in cut.registers), list(map(sizes.estimate, shape or ()))
+        cells[register] = Cell(holding, is_cut, dtype_number(dtype), lengths, code.offset(register), positions)
     numbers = {start: number for number, start in enumerate(entries)}
     instructions = [
         own._replace(entry=numbers.get(i, -1), stale=list(members(stale)))
         for i, (own, stale) in enumerate(zip(routine.instructions, _stale(assembler, choice)))
     ]
-    routine = Routine(routine.registers, instructions, routine.results, cells, [*entries.values()], code.frame_bytes)
+    routine = routine._replace(instructions=instructions, cells=cells, entries=[*entries.values()])
+    routine = routine._replace(frame_bytes=code.frame_bytes, rows=cut.rows if cut else 0, chunk=cut.chunk if cut else 0)
     return Inlined(routine, choice.lengths, jit.pieces([source], machine.target)[0], source)
+
+
+def _is_whole(routine: Assembler, choice: Choice) -> bool:
+    return all(map(choice.is_inlined, routine.instructions))
 
 
 def _is_update(operation: Operation) -> bool:

@@ -10,12 +10,12 @@ from tf_ipu_ops.compiler.inlining.operations import ListAction, ListOperation, O
 from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.compiler.plan_format import Action, Holding, Instruction
 from tf_ipu_ops.compiler.routines import Assembler, Form, moving
-from tf_ipu_ops.ir import dtypes
+from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.kernel import Kernel
 
 _LONGEST_KERNEL, _LONGEST_CODE = 2500, 8000
 """In instructions. A longer kernel takes far longer to run than to start, and is slow to compile."""
-_MOST_ELEMENTS = 1024
+MOST_ELEMENTS = 1024
 _MOST_LISTED_ELEMENTS = 256
 _MOST_COPIED_ELEMENTS = 64
 """A tensor that is only moved about is worth copying into the frame up to this size."""
@@ -97,7 +97,10 @@ class Choice:
         item = own.outputs[-1] if is_read else own.inputs[-1]
         element, index = forms[item], forms[own.inputs[1]].shape
         if operation.action == ListAction.GET and index and element.shape and element.shape[:1] == index:
-            element, index = element._replace(shape=element.shape[1:]), () if index[0] <= _MOST_RUNS else index
+            element, index = (
+                element._replace(shape=element.shape[1:]),
+                () if sizes.at_least(_MOST_RUNS, index[0]) else index,
+            )
         if (
             own.inputs[0] in self._unpacked
             or not (is_in_place or operation.action == ListAction.GET)
@@ -109,14 +112,14 @@ class Choice:
 
     def _needs_of_kernel(self, own: Instruction, kernel: Kernel) -> list[tuple[int, Claim]] | None:
         inputs, variables, outputs = (
-            [Form(x.dtype, shape) for x, shape in tensors]  # type: ignore[arg-type]
+            [Form(x.dtype, shape) for x, shape in tensors]
             for tensors in (kernel.inputs, kernel.variables, kernel.outputs)
         )
         plain = (*zip(own.inputs, inputs), *zip(own.outputs, outputs))
         made = (*(x for x, _ in kernel.outputs), *kernel.assigned)
-        if any(self.forms[x] != form or not _size(form) for x, form in plain):
+        if any(self.forms[x] != form for x, form in plain) or not all(map(_size, outputs)):
             return None
-        if any(x.size > _MOST_ELEMENTS for x in made):  # type: ignore[operator]
+        if any(x.size > MOST_ELEMENTS for x in made):  # type: ignore[operator]
             return None
         return [
             *((x, Claim(Holding.VARIABLE, form)) for x, form in zip(own.inputs[len(inputs) :], variables)),
@@ -161,14 +164,15 @@ class Choice:
 
 def _size(form: Form) -> int:
     """0 unless code can be generated for it."""
-    return math.prod(form.shape) if form.shape is not None and form.dtype in dtypes.ALL else 0
+    size = 0 if form.shape is None or form.dtype not in dtypes.ALL else sizes.product(form.shape)
+    return size if isinstance(size, int) else 0
 
 
 def _fits(update: Update, whole: Form, *others: Form) -> bool:
     """Whether TensorFlow would accept these shapes, and the part is a few short runs of elements."""
     indices, part = others if update == Update.SCATTER else others[::-1]
-    shape, places, piece = (form.shape or () for form in (whole, indices, part))
-    if indices.dtype not in ("int32", "int64") or _size(part) > _MOST_ELEMENTS:
+    shape, places, piece = (tuple(map(sizes.estimate, form.shape or ())) for form in (whole, indices, part))
+    if indices.dtype not in ("int32", "int64") or _size(part) > MOST_ELEMENTS:
         return False
     if update == Update.SCATTER:
         is_matrix = len(places) == 2 and places[0] <= _MOST_RUNS and places[1] <= min(len(shape), 7)

@@ -1,6 +1,7 @@
 """The machine code of a routine: `void stage(char *frame, int64 instruction)`.
 
 It runs from that instruction until it meets one that it cannot run, whose number it leaves in the frame's first word.
+It also stops when its loops have taken about as many machine instructions as the second word allows.
 Every register is stored as soon as it is written, so the shim can take over anywhere.
 """
 
@@ -15,16 +16,23 @@ import numpy as np
 from tf_ipu_ops.compiler.inlining.choice import Choice
 from tf_ipu_ops.compiler.inlining.kernels import Unrolled, fold
 from tf_ipu_ops.compiler.inlining.operations import ListAction, ListOperation, Update
-from tf_ipu_ops.compiler.inlining.vectors import Groups, Places, Value, Vectors, spelled_out, take, width
+from tf_ipu_ops.compiler.inlining.vectors import (
+    ALLOWANCE,
+    STOP,
+    Groups,
+    Places,
+    Value,
+    Vectors,
+    spelled_out,
+    take,
+    width,
+)
 from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.compiler.plan_format import Action, Holding, Instruction
-from tf_ipu_ops.ir import dtypes
+from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.formula import placeholder
 from tf_ipu_ops.ir.kernel import Kernel
 
-_PATIENCE = 200_000
-"""After about this many instructions it returns, so that the shim unlocks variables and notices cancellation."""
-_STOP, _ALLOWANCE, _FIRST_CELL = 0, 8, 16
 _DATA, _IS_SET, _COUNT, _CAPACITY = range(4)
 """The words of the shim's `PackedList::Header`."""
 _FEW_VECTORS = 4
@@ -45,7 +53,7 @@ class Code:
         machine: Machine,
     ) -> None:
         self._instructions, self._choice, self._entries = instructions, choice, entries
-        self._code = Vectors(machine, _FIRST_CELL, is_rehearsal=layouts is None)
+        self._code = Vectors(machine, is_rehearsal=layouts is None)
         self.layouts = dict(layouts or {})
         self._offsets: dict[int, int] = {}
         self.wanted: dict[int, Groups] = {}
@@ -60,7 +68,6 @@ class Code:
 
     def write(self) -> str:
         code, body = self._code, self._code.body
-        body.line(f"store i64 {_PATIENCE}, ptr {code.force(code.in_frame(_ALLOWANCE))}")
         self._switch("%start", {entry: self._label(entry) for entry in self._entries})
         joins = {*self._entries, *(target for own in self._instructions for target in own.targets)}
         is_open = False
@@ -80,9 +87,9 @@ class Code:
             body.line(f"br label {self._label(len(self._instructions))}")
         for stop in sorted(self._stops):
             body.start_block(f"stop{stop}")
-            body.line(f"store i64 {stop}, ptr {code.force(code.in_frame(_STOP))}")
+            body.line(f"store i64 {stop}, ptr {code.force(code.in_frame(STOP))}")
             body.line("ret void")
-        return body.module("stage", "ptr noalias %frame, i64 %start")
+        return body.module("stage", "ptr %frame, i64 %start")
 
     def offset(self, register: int) -> int:
         """Of its elements, or else of the address that the shim has found for it."""
@@ -109,7 +116,7 @@ class Code:
         return int(np.prod(self._shape(register)))
 
     def _shape(self, register: int) -> tuple[int, ...]:
-        return self._choice.claims[register].form.shape or ()
+        return tuple(map(sizes.estimate, self._choice.claims[register].form.shape or ()))
 
     def _address(self, register: int) -> Value:
         slot = self._code.in_frame(self.offset(register))
@@ -191,7 +198,7 @@ class Code:
         code, labels = self._code, dict(enumerate(map(self._label, own.targets)))
         if own.targets[0] <= self._at:
             work = sum(self._choice.lengths.get(x.node, 2) for x in self._instructions[own.targets[0] : self._at + 1])
-            slot = code.in_frame(_ALLOWANCE)
+            slot = code.in_frame(ALLOWANCE)
             left = code.instruction(f"sub i64 {{}}, {int(work)}", code.instruction("load i64, ptr {}", slot))
             code.body.line(f"store i64 {code.force(left)}, ptr {slot.name}")
             self._stop_if("icmp slt i64 {}, 0", left)
@@ -213,7 +220,7 @@ class Code:
                 self._stop_if("icmp eq ptr {}, {}", *(self._address(handles[x]) for x in pair))
         failures = [spelled_out(buffers[check]) for check in kernel.checks]
         for (x, _), places in zip(kernel.inputs, arguments):
-            if x.known is not None:
+            if x.known is not None and x.size:
                 differs = placeholder(0, x.dtype) != placeholder(1, x.dtype)
                 failures.append(code.apply(differs, [spelled_out(places), code.constant(x.known, x.dtype)]))
         for failure in failures:

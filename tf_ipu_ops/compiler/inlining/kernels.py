@@ -9,7 +9,8 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from tf_ipu_ops.compiler.inlining.vectors import Groups, Places, Vectors, expansion, take
+from tf_ipu_ops.compiler.inlining.operations import BoxMuller
+from tf_ipu_ops.compiler.inlining.vectors import BOX_MULLER, Groups, Places, Value, Vectors, expansion, take
 from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.ir import sizes
 from tf_ipu_ops.ir.formula import Expr, apply, placeholder
@@ -35,7 +36,7 @@ def instructions(kernel: Kernel, machine: Machine) -> float:
     """Roughly, how long its code would be. Infinite if it cannot be unrolled."""
     tensors = (*kernel.inputs, *kernel.variables)
     values = (value for x, _ in tensors if x.known is not None for value in x.known)
-    if kernel.conditions or kernel.precisions or sizes.symbols([*(x.size for x, _ in tensors), *values]):
+    if kernel.conditions or sizes.symbols([*(x.size for x, _ in tensors), *values]):
         return math.inf
     return sum(_instructions(stage, machine) for stage in live_stages(kernel.stages, kernel.results))
 
@@ -52,6 +53,8 @@ def _instructions(stage: Stage, machine: Machine) -> float:
     if isinstance(stage, Gather):
         indices = sizes.estimate(sizes.product(n for i, n in enumerate(stage.loops) if stage.reads[1].varies(i)))
         return 8 * indices + 2 * (vectors if 1 in stage.reads[0].strides else points)
+    if isinstance(stage, BoxMuller):
+        return 10 * sizes.estimate(stage.reads[0].buffer.size)
     if isinstance(stage, Scan):
         return 3 * sizes.estimate(stage.length) * -(-points * sizes.estimate(stage.width) // lanes)
     return math.inf
@@ -64,6 +67,7 @@ class Unrolled:
         self._code = code
         self._contents = {x: places for (x, _), places in zip((*kernel.inputs, *kernel.variables), arguments)}
         methods = {Map: self._map, Contraction: self._contraction, Gather: self._gather, Scan: self._scan}
+        methods[BoxMuller] = self._box_muller
         for stage in live_stages(kernel.stages, kernel.results):
             methods[type(stage)](stage)  # type: ignore[operator]
 
@@ -145,6 +149,17 @@ class Unrolled:
             memory = code.memory(code.moved(row, dtype, first), dtype, int(own.max()) - first + 1)
             places[picks == pick] = take(memory, own - first)
         self._write(write.buffer, _indices(write, stage.loops), places)
+
+    def _box_muller(self, stage: BoxMuller) -> None:
+        code, words, count = self._code, stage.reads[0].buffer, sizes.estimate(stage.reads[0].buffer.size)
+
+        def call(function: str, address: str) -> str:
+            code.body.line(f"call void {function}(ptr {address}, i64 {count})")
+            return address
+
+        function = code.instruction("load ptr, ptr {}", code.in_frame(BOX_MULLER))
+        numbers = Value(call, function, code.address_of(self[words], words.dtype))
+        self._contents[stage.writes[0].buffer] = code.memory(numbers, "float32", count)
 
     def _scan(self, stage: Scan) -> None:
         code, dtype, loops = self._code, stage.writes[0].buffer.dtype, (*stage.loops, stage.length, stage.width)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple, Union
 
-from tf_ipu_ops.ir.kernel import Kernel
+from tf_ipu_ops.ir.kernel import Kernel, Stage
 
 
 class ListAction(enum.Enum):
@@ -26,6 +26,13 @@ class Update(enum.Enum):
     """Replaces a part of operand 0. SCATTER takes indices and then rows; SLICE a block and then where it starts."""
 
     SCATTER, SLICE = range(2)
+
+
+class BoxMuller(Stage):
+    """Makes normal float32 from a whole buffer of random words, with the C library's functions, as TensorFlow does.
+
+    It has no loops. Only a routine's machine code can run it, since it calls the shim.
+    """
 
 
 Operation = Union[Kernel, ListOperation, Update]

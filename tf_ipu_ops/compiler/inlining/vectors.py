@@ -26,6 +26,8 @@ Places = Any
 Groups = Sequence[Any]
 """For each vector, the numbers of the elements in its lanes."""
 _Row = Tuple[int, ...]
+STOP, ALLOWANCE, BOX_MULLER, _FIRST_CELL = range(0, 32, 8)
+"""The offsets of the words that start a frame, as in the shim's `Frame::Header`."""
 _SOURCE_BITS = 40
 _MOST_FOLLOWED = 3
 
@@ -77,10 +79,10 @@ def spelled_out(places: Places) -> Places:
 class Vectors(Function):
     """A function under construction that has no stage. Its one pointer is `%frame`. A rehearsal emits no values."""
 
-    def __init__(self, machine: Machine, frame_bytes: int, is_rehearsal: bool) -> None:
+    def __init__(self, machine: Machine, is_rehearsal: bool) -> None:
         self.body, self.machine, self.target = llvm.Body(), machine, machine.target
         self.lanes = machine.lanes("float32")
-        self.frame_bytes, self._is_rehearsal = frame_bytes, is_rehearsal
+        self.frame_bytes, self._is_rehearsal = _FIRST_CELL, is_rehearsal
         self._sources: list[Any] = []
         self._rows: dict[_Row, Value] = {}
         self._constants: dict[tuple[str, bytes], int] = {}

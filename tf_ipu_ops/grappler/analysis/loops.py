@@ -87,7 +87,8 @@ def _require_runnable(node: Node, own: Sequence[Node], is_fused: bool) -> None:
         is_plain and (is_small or not _PRODUCTS.search(node.op)),
         f"{label} does not fuse, and only TensorFlow's executor gives it its fastest kernel; make it fuse",
     )
-    is_light = _LIGHT.fullmatch(node.op) or node.op in RULES or any(x.dtype == "variant" for x in tensors)
+    has_light_rule = node.op in RULES and node.op != "TopKV2"
+    is_light = _LIGHT.fullmatch(node.op) or has_light_rule or any(x.dtype == "variant" for x in tensors)
     require(
         is_small or is_light or _is_serial(node, own),
         f"{label} does not fuse and may gain from running in several iterations at once; move it out of the loop",

@@ -44,6 +44,14 @@ def following(merge: Node) -> Output | None:
     return next((x for x in merge.inputs if x.node.op == "NextIteration"), None)
 
 
+def _test(switch: Node) -> Output:
+    """The switches of one `cond` of TensorFlow 1 see its predicate through different identities."""
+    x = switch.inputs[1]
+    while x.node.op == "Identity":
+        x = x.node.inputs[0]
+    return x
+
+
 def _parents(node: Node) -> list[Node]:
     return [*(x.node for x in node.inputs if x.node.op != "NextIteration"), *node.controls]
 
@@ -60,7 +68,7 @@ class _Nesting:
 
     def _carrying(self, x: Output) -> _Scope:
         scope = self.scopes.get(x.node, ())
-        return (*scope, (x.node.inputs[1], x.index)) if x.node.op in SWITCHES and x.node in self.scopes else scope
+        return (*scope, (_test(x.node), x.index)) if x.node.op in SWITCHES and x.node in self.scopes else scope
 
     def _scope(self, node: Node) -> _Scope:
         arriving = [self._carrying(x) for x in node.inputs if x.node.op != "NextIteration"]
@@ -104,8 +112,8 @@ class _Nesting:
     def _choice(self, nodes: Sequence[Node], depth: int) -> Choice:
         level = [node for node in nodes if len(self.scopes[node]) == depth]
         switches = [node for node in level if node.op in SWITCHES]
-        require(len({(node.inputs[1], len(node.types)) for node in switches}) == 1, _TANGLED)
-        test = switches[0].inputs[1]
+        require(len({(_test(node), len(node.types)) for node in switches}) == 1, _TANGLED)
+        test = _test(switches[0])
         arms = [(test, arm) for arm in range(len(switches[0].types))]
         merges = {}
         for merge in (node for node in level if node.op not in SWITCHES):

@@ -1,6 +1,6 @@
 """Stateless uniform numbers, such as dropout's, bit for bit as TensorFlow's Philox generator gives them.
 
-Normal numbers stay with TensorFlow: their last bits are those of the C library's logarithm and sine.
+Normal numbers have no rule: their last bits are those of the C library's logarithm and sine.
 """
 
 from __future__ import annotations

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+from typing import Sequence
 
-from tf_ipu_ops.grappler.graph import Node
+from tf_ipu_ops.grappler.graph import Node, Output, variable_shape
 from tf_ipu_ops.grappler.lowering.context import Lowering, equal, integers, require, rule
 from tf_ipu_ops.grappler.lowering.gathers import flat_index, index_parts
 from tf_ipu_ops.grappler.stock_formulas import STOCK_OPS
@@ -21,7 +22,10 @@ _MOST_ROWS, _MOST_VISITS = 16, 2048
 def scatter(b: Lowering, node: Node, x: View, indices: View, updates: View) -> View:
     """Rows take effect in their order."""
     require(indices.rank >= 2 and not sizes.symbols((*x.shape, *indices.shape)), "its sizes are not known")
-    count, name = sizes.estimate(sizes.product(indices.shape[:-1])), _COMBINATIONS[node.op]
+    count, name = (
+        sizes.estimate(sizes.product(indices.shape[:-1])),
+        _COMBINATIONS[node.op.replace("ResourceScatterNd", "TensorScatter")],
+    )
     require(count <= _MOST_ROWS and count * sizes.estimate(x.size) <= _MOST_VISITS, "its tensor is not small")
     require(not name or x.dtype in dtypes.NUMBERS, "it adds to a tensor that holds no numbers")
     parts = index_parts(b, x, indices)
@@ -36,6 +40,13 @@ def scatter(b: Lowering, node: Node, x: View, indices: View, updates: View) -> V
     for i in range(count):
         x = b.map(formula, numbers, _first_axis(targets, i), x, _first_axis(rows, i))
     return x
+
+
+@rule(*(name.replace("TensorScatter", "ResourceScatterNd") for name in _COMBINATIONS))
+def scatter_into_variable(b: Lowering, node: Node, handle: Output, indices: View, updates: View) -> Sequence[View]:
+    old = b.variable(handle, updates.dtype, variable_shape(handle))
+    b.assigned[b.handles[handle].buffer] = scatter(b, node, old, indices, updates)
+    return ()
 
 
 def _first_axis(x: View, i: int) -> View:

@@ -25,7 +25,6 @@ from tf_ipu_ops.grappler.passes import operations
 from tf_ipu_ops.grappler.passes.emission import proven_shapes
 from tf_ipu_ops.grappler.passes.fusion import KernelNode
 from tf_ipu_ops.grappler.record import LoopReport, Record
-from tf_ipu_ops.ir import sizes
 
 _ALIASES = (*SWITCHES, "Enter", "Exit", "NextIteration", "LoopCond", "Identity", "IdentityN", "StopGradient")
 
@@ -145,12 +144,13 @@ def _passed(x: Output) -> Output:
 
 
 def _form(x: Output) -> Form:
-    dtype, shape, _ = x.type
-    return Form(dtype, None if shape is None or sizes.symbols(shape) else tuple(map(sizes.estimate, shape)))
+    return Form(x.type.dtype, x.type.shape)
 
 
 def _operation(node: Node) -> Operation | None:
-    return node.kernel if isinstance(node, KernelNode) else operations.of_stock_op(node)
+    if isinstance(node, KernelNode):
+        return None if node.program.narrowed else node.kernel
+    return operations.of_stock_op(node)
 
 
 class _Writer:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from tf_ipu_ops.compiler import ListAction, ListOperation, Operation, Update
+import dataclasses
+from typing import Any
+
+from tf_ipu_ops.compiler import BoxMuller, ListAction, ListOperation, Operation, Update
 from tf_ipu_ops.grappler.analysis.costs import VIEWS
 from tf_ipu_ops.grappler.analysis.inference import is_invariant
-from tf_ipu_ops.grappler.graph import Node, Output, carried
+from tf_ipu_ops.grappler.graph import Node, Output, TensorType, carried
 from tf_ipu_ops.grappler.lowering import Declined, Lowering
 from tf_ipu_ops.grappler.lowering.context import require
 from tf_ipu_ops.grappler.lowering.shapes import INDEX_TYPES
 from tf_ipu_ops.ir.formula import FormulaError
-from tf_ipu_ops.ir.kernel import Kernel
+from tf_ipu_ops.ir.kernel import Access, Buffer, Kernel
 from tf_ipu_ops.ir.views import View
 
 _LIST_ACTIONS = {
@@ -43,23 +46,36 @@ def _on_list(node: Node, action: ListAction) -> ListOperation | None:
     shape, is_gather, named = node.types[-1].shape, node.op == "TensorListGather", node.inputs[-1]
     if shape is None or (action == ListAction.GET and node.inputs[1].type.shape != shape[:is_gather]):
         return None
-    while named.node.op in ("Enter", "Switch", "Identity") or (named.node.op == "Merge" and is_invariant(named.node)):
-        named = carried(named.node)
-    stated = named.type.known.tolist() if named.node.op == "Const" and named.type.known is not None else None
+    stated = None if (value := _constant(named)) is None else value.tolist()
     is_whole = stated == list(shape[is_gather:])
     return ListOperation(action, gives_zeros=is_whole) if is_whole or stated == -1 or not is_gather else None
 
 
+def _constant(x: Output) -> Any:
+    """Its value, if that is proven and no guess."""
+    while x.node.op in ("Enter", "Switch", "Identity") or (x.node.op == "Merge" and is_invariant(x.node)):
+        x = carried(x.node)
+    return x.type.known if x.node.op == "Const" else None
+
+
 def _as_kernel(node: Node) -> Kernel:
-    """For one that was not worth a kernel of its own, such as a view or a variable that is only passed on."""
+    """For one that has no kernel of its own, such as a view or a variable that is only passed on."""
     b = Lowering({})
 
     def view(x: Output) -> View:
-        return b.receive(x.type if x.type.dtype in INDEX_TYPES else x.type._replace(known=None), is_constant=False)
+        known = _constant(x) if x.type.known is None else x.type.known
+        return b.receive(x.type._replace(known=known if x.type.dtype in INDEX_TYPES else None), is_constant=False)
 
     if node.op == "Assert":
         require(node.inputs[0].type.shape == (), "its condition is not a scalar")
         b.check(b.map(lambda holds: ~holds, view(node.inputs[0])))
         return b.finish([], {})
+    if node.op == "StatelessRandomNormalV2":
+        require(node.types[0].dtype == "float32", "it is not float32")
+        bits = dataclasses.replace(node, op="StatelessRandomUniformFullIntV2", types=[TensorType("uint32")])
+        (words,) = b.lower(bits, view)
+        numbers = Buffer("float32", words.buffer.size)
+        b.add(BoxMuller((), (Access(words.buffer, 0, ()),), (Access(numbers, 0, ()),), 0, node.name))
+        return b.finish([words._replace(buffer=numbers)], {})
     require(node.op in ("ReadVariableOp", *VIEWS), "it has been refused a kernel")
     return b.finish(b.lower(node, view), b.assigned)

@@ -3,13 +3,16 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "packed_list.h"
 #include "plan.h"
+#include "team.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/framework/resource_var.h"
 #include "tensorflow/core/framework/tensor_util.h"
+#include "tensorflow/core/lib/random/random_distributions_utils.h"
 
 namespace ipu {
 
@@ -23,15 +26,16 @@ class Frame {
         registers_(registers),
         context_(context),
         allocator_(context->get_allocator({})),
-        lines_(routine.frame_bytes / sizeof(Line) + 1),
+        pitch_((routine.frame_bytes / kLine + 1) * kLine),
         where_(routine.registers, kTensor),
         slots_(routine.cells.size()) {}
 
   // Runs the code from `*next`, and sets that to where it stopped. False if a register is not as the code expects.
-  bool Run(const Entry& entry, size_t* next) TF_NO_THREAD_SAFETY_ANALYSIS {
+  bool Run(const Entry& entry, size_t* next, Team& team) TF_NO_THREAD_SAFETY_ANALYSIS {
+    if (!memory_ && !Allocate(entry)) return false;
     locks_.clear();
     for (int64_t index : entry.needed) {
-      if (!Enter(index, entry)) return false;
+      if (!Enter(index, entry, team)) return false;
     }
     std::sort(locks_.begin(), locks_.end());  // By address, as TensorFlow's own ops do, and writers first.
     const auto is_first = [&](size_t i) { return !i || locks_[i].variable != locks_[i - 1].variable; };
@@ -39,7 +43,11 @@ class Frame {
       if (is_first(i)) locks_[i].only_reads ? locks_[i].variable->mu()->lock_shared() : locks_[i].variable->mu()->lock();
     }
     const bool fits = std::all_of(locks_.begin(), locks_.end(), [&](const Lock& lock) { return EnterVariable(lock); });
-    if (fits) code_(lines_.data(), *next);
+    const int64_t allowance = std::clamp(kMostInstructions / frames_, kPatience / 16, kPatience);
+    if (fits) EachFrame(team, [&](char* frame, int64_t) {
+      new (frame) Header{0, allowance, BoxMuller};
+      code_(frame, *next);
+    });
     for (size_t i = 0; i < locks_.size(); ++i) {
       if (!is_first(i)) continue;
       locks_[i].only_reads ? locks_[i].variable->mu()->unlock_shared() : locks_[i].variable->mu()->unlock();
@@ -48,22 +56,31 @@ class Frame {
     for (int64_t index : entry.changed) {
       if (routine_.cells[index].holding == Holding::VALUE) where_[index] = kFrame;
     }
-    std::memcpy(next, lines_.data(), sizeof *next);
+    *next = reinterpret_cast<Header*>(memory_)->stop;
     if (*next == routine_.instructions.size()) return true;
     for (int64_t index : routine_.instructions[*next].stale) registers_[index] = Tensor();
     return true;
   }
 
-  // Brings a register's tensor up to date.
-  void Fetch(int64_t index) {
-    if (where_[index] != kFrame) return;
+  // Brings a register's tensor up to date. False if there is no memory for it.
+  bool Fetch(int64_t index) {
+    if (where_[index] != kFrame) return true;
     const Cell& cell = routine_.cells[index];
     std::array<Tensor, 2>& spares = slots_[index].spares;
     registers_[index] = Tensor();
     if (!spares[0].RefCountIsOne()) std::swap(spares[0], spares[1]);
-    if (!spares[0].RefCountIsOne()) spares[0] = Tensor(allocator_, Dtype(cell), tensorflow::TensorShape(cell.shape));
-    Copy</*to_frame=*/false>(cell, registers_[index] = spares[0]);
+    if (!spares[0].RefCountIsOne()) {
+      tensorflow::TensorShape shape(cell.shape);
+      if (cell.is_cut) shape.set_dim(0, rows_);
+      spares[0] = Tensor(allocator_, Dtype(cell), shape);
+    }
+    registers_[index] = cell.is_cut ? std::exchange(spares[0], Tensor()) : spares[0];
+    char* data = static_cast<char*>(registers_[index].data());
+    for (int64_t i = 0; data && i < (cell.is_cut ? frames_ : 1); ++i) {
+      Copy</*to_frame=*/false>(cell, memory_ + i * pitch_, data + Skipped(cell, i));
+    }
     where_[index] = kBoth;
+    return data;
   }
 
   // Notes that a register is given another tensor.
@@ -72,8 +89,9 @@ class Frame {
  private:
   using Code = void (*)(void* frame, int64_t instruction);
   enum Where : char { kTensor, kFrame, kBoth };
-  struct alignas(64) Line {
-    char bytes[64];
+  struct Header {
+    int64_t stop, allowance;
+    void (*box_muller)(char* words, int64_t count);
   };
   struct Slot {
     std::array<Tensor, 2> spares;
@@ -90,32 +108,83 @@ class Frame {
   // A long list that keeps being unpacked, or cannot be packed, must not cost its length in every iteration.
   static constexpr int kMostPackings = 16, kShortList = 64;
 
+  // The code returns after about so many machine instructions, in one frame and in all, so that variables are unlocked
+  // and cancellation is noticed.
+  static constexpr int64_t kPatience = 200'000, kMostInstructions = 100 * kPatience;
+  static constexpr int64_t kLine = 64, kMostBytes = 32 << 20, kRunsOfFramesPerThread = 8;
+
   static tensorflow::DataType Dtype(const Cell& cell) { return static_cast<tensorflow::DataType>(cell.dtype); }
 
-  static bool Fits(const Cell& cell, const Tensor& x) {
+  static void BoxMuller(char* words, int64_t count) {
+    for (char* pair = words; pair < words + 4 * count; pair += 8) {
+      uint32_t bits[2];
+      float numbers[2];
+      std::memcpy(bits, pair, sizeof bits);
+      tensorflow::random::BoxMullerFloat(bits[0], bits[1], numbers, numbers + 1);
+      std::memcpy(pair, numbers, sizeof numbers);
+    }
+  }
+
+  bool Allocate(const Entry& entry) {
+    rows_ = routine_.rows;
+    for (int64_t index : entry.needed) {
+      if (!rows_ && routine_.cells[index].is_cut && registers_[index].dims()) rows_ = registers_[index].dim_size(0);
+    }
+    frames_ = routine_.chunk ? (rows_ + routine_.chunk - 1) / routine_.chunk : 1;
+    if (rows_ < routine_.chunk || frames_ > kMostBytes / pitch_) return false;
+    storage_ = Tensor(allocator_, tensorflow::DT_UINT8, {frames_ * pitch_});
+    memory_ = static_cast<char*>(storage_.data());
+    return memory_ && std::memset(memory_, 0, frames_ * pitch_);
+  }
+
+  template <class Work>
+  void EachFrame(Team& team, Work work) {
+    if (frames_ == 1) return work(memory_, 0);
+    const int64_t runs = std::min(frames_, kRunsOfFramesPerThread * team.threads());
+    team.Run({runs}, [&](int64_t, int64_t run) {
+      for (int64_t i = run * frames_ / runs; i < (run + 1) * frames_ / runs; ++i) work(memory_ + i * pitch_, i);
+    });
+  }
+
+  static int64_t Bytes(const Cell& cell) {
+    const int64_t itemsize = tensorflow::DataTypeSize(Dtype(cell));
+    return std::accumulate(cell.shape.begin(), cell.shape.end(), itemsize, std::multiplies());
+  }
+
+  // The bytes of a tensor that lie before a frame's rows. The last frame repeats some of those before it.
+  int64_t Skipped(const Cell& cell, int64_t frame) const {
+    const int64_t chunk = routine_.chunk;
+    return cell.is_cut ? std::min(frame * chunk, rows_ - chunk) * (Bytes(cell) / chunk) : 0;
+  }
+
+  bool Fits(const Cell& cell, const Tensor& x) const {
     if (x.dtype() != cell.dtype || x.dims() != static_cast<int>(cell.shape.size())) return false;
     for (size_t axis = 0; axis < cell.shape.size(); ++axis) {
-      if (x.dim_size(axis) != cell.shape[axis]) return false;
+      if (x.dim_size(axis) != (cell.is_cut && !axis ? rows_ : cell.shape[axis])) return false;
     }
     return true;
   }
 
-  char* Start(const Cell& cell) { return reinterpret_cast<char*>(lines_.data()) + cell.offset; }
-  void Point(const Cell& cell, const void* address) { std::memcpy(Start(cell), &address, sizeof address); }
+  void Point(const Cell& cell, const void* start) {
+    for (int64_t i = 0; i < frames_; ++i) {
+      const char* address = static_cast<const char*>(start) + Skipped(cell, i);
+      std::memcpy(memory_ + i * pitch_ + cell.offset, &address, sizeof address);
+    }
+  }
 
   template <bool to_frame>
-  void Copy(const Cell& cell, const Tensor& x) {
-    const int itemsize = tensorflow::DataTypeSize(x.dtype());
-    const auto copy = [&, frame = Start(cell), data = static_cast<char*>(x.data())](int64_t i, int64_t at, size_t n) {
-      to_frame ? std::memcpy(frame + at * n, data + i * n, n) : std::memcpy(data + i * n, frame + at * n, n);
+  static void Copy(const Cell& cell, char* frame, char* data) {
+    const auto copy = [&, start = frame + cell.offset](int64_t i, int64_t at, size_t n) {
+      to_frame ? std::memcpy(start + at * n, data + i * n, n) : std::memcpy(data + i * n, start + at * n, n);
     };
-    if (cell.positions.empty()) return copy(0, 0, x.NumElements() * itemsize);
+    if (cell.positions.empty()) return copy(0, 0, Bytes(cell));
+    const int itemsize = tensorflow::DataTypeSize(Dtype(cell));
     for (size_t i = 0; i < cell.positions.size(); ++i) {
       itemsize == 4 ? copy(i, cell.positions[i], 4) : copy(i, cell.positions[i], itemsize);
     }
   }
 
-  bool Enter(int64_t index, const Entry& entry) {
+  bool Enter(int64_t index, const Entry& entry, Team& team) {
     const Cell& cell = routine_.cells[index];
     Tensor& x = registers_[index];
     const bool is_current = where_[index] != kTensor;
@@ -130,7 +199,8 @@ class Frame {
     } else if (!Fits(cell, x)) {
       return false;
     } else if (cell.holding == Holding::VALUE) {
-      Copy</*to_frame=*/true>(cell, x);
+      char* data = static_cast<char*>(x.data());
+      EachFrame(team, [&](char* frame, int64_t i) { Copy</*to_frame=*/true>(cell, frame, data + Skipped(cell, i)); });
     } else {
       if (changes && !x.RefCountIsOne()) x = tensorflow::tensor::DeepCopy(x);
       Point(cell, x.data());
@@ -173,7 +243,10 @@ class Frame {
   Tensor* const registers_;
   tensorflow::OpKernelContext* const context_;
   tensorflow::Allocator* const allocator_;
-  std::vector<Line> lines_;
+  const int64_t pitch_;
+  int64_t rows_ = 0, frames_ = 0;
+  Tensor storage_;
+  char* memory_ = nullptr;  // Of all the frames, of which a routine that is cut has one for each chunk of rows.
   std::vector<Where> where_;
   std::vector<Slot> slots_;
   std::vector<Lock> locks_;

@@ -62,11 +62,11 @@ class LoopRun {
     for (size_t next = 0, end = routine_.instructions.size(); next < end;) {
       if (const int64_t entry = routine_.instructions[next].entry; entry >= 0) {
         TF_RETURN_IF_ERROR(Cancellation());
-        if (frame_.Run(routine_.entries[entry], &next) && next == end) break;
+        if (frame_.Run(routine_.entries[entry], &next, routine_.chunk ? team() : alone_) && next == end) break;
       }
       const Instruction& instruction = routine_.instructions[next++];
       for (int64_t index : instruction.release) registers_[index] = Tensor();
-      for (int64_t index : instruction.inputs) frame_.Fetch(index);
+      TF_RETURN_IF_ERROR(Fetch(instruction.inputs));
       for (int64_t index : instruction.outputs) frame_.Outdate(index);
       if (instruction.action == Action::MOVE) {
         Gather(instruction);
@@ -77,8 +77,8 @@ class LoopRun {
         return Blame(status, nodes_[instruction.node]);
       }
     }
+    TF_RETURN_IF_ERROR(Fetch(routine_.results));
     for (size_t i = 0; i < routine_.results.size(); ++i) {
-      frame_.Fetch(routine_.results[i]);
       Tensor result = registers_[routine_.results[i]];
       if (!absl::c_linear_search(packed, i)) PackedList::Unpack(result, allocator_);
       context_->set_output(i, std::move(result));
@@ -90,6 +90,11 @@ class LoopRun {
   static absl::Status Blame(absl::Status status, const LoopNode& node) {
     errors::AppendToMessage(&status, absl::StrCat(" [[", errors::FormatNodeNameForError(node.name), "]]"));
     return status;
+  }
+
+  absl::Status Fetch(const std::vector<int64_t>& indices) {
+    const bool has_all = absl::c_all_of(indices, [&](int64_t index) { return frame_.Fetch(index); });
+    return has_all ? absl::OkStatus() : absl::ResourceExhaustedError("Out of memory for a tensor in a loop.");
   }
 
   void Gather(const Instruction& instruction) {

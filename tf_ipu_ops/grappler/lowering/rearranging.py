@@ -63,9 +63,17 @@ def roll(b: Lowering, node: Node, x: View, shifts: View, along: View) -> View:
             rest = b.map(lambda s, n: apply("fmod", cast(s, "int64"), n), shift, b.number(size))
             x = b.gather(x, b.map(_wrapped, b.arange(size), rest, b.number(size)), at)
         elif places % size:
-            cut = -places % size
-            x = b.concat([x.slice(at, cut, size - cut), x.slice(at, 0, cut)], at)
+            x = _rotated(b, x, at, size, places % size)
     return x
+
+
+def _rotated(b: Lowering, x: View, at: int, size: int, places: int) -> View:
+    """Along the rows, two shifted reads spare a copy that all threads would have to finish first."""
+    if at or x.rank == 1 or x.bounds:
+        return b.concat([x.slice(at, size - places, places), x.slice(at, 0, size - places)], at)
+    rows = b.reshape(b.arange(size), (size, *[1] * (x.rank - 1)))
+    wrapped, shifted = (x.extended(0, start, size) for start in (size - places, -places))
+    return b.map(lambda i, n, first, rest: select(i < n, first, rest), rows, b.number(places), wrapped, shifted)
 
 
 def _wrapped(position: Expr, shift: Expr, size: Expr) -> Expr:

@@ -113,6 +113,13 @@ def test_only_rows_that_never_meet_are_cut(name, rows, three_parts):
     assert bool(parts(optimized)) == is_cut
 
 
+def test_the_gradient_of_rows_that_every_step_reads(three_parts):
+    fn = with_gradients(lambda x: (lambda context: recur(lambda h, row: h @ WEIGHT + row * context, x, x[0]))(x[1]))
+    optimized, x = Optimized(fn, [tf.TensorSpec([None, None, 4])]), whole_numbers((3, 19, 4), low=-1, high=1)
+    assert_same(optimized(x), fn(x))
+    assert parts(optimized) == 6
+
+
 def test_a_state_of_one_row_may_broadcast(three_parts):
     fn = with_gradients(lambda x, h: recur(lambda h, row: h * row + h @ WEIGHT, x, h)[0])
     optimized = Optimized(fn, [tf.TensorSpec([None, None, 4]), tf.TensorSpec([None, 4])])

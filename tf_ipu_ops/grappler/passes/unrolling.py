@@ -38,7 +38,7 @@ _STENCILS = re.compile("Roll|Pad|Conv[23]D|Pool")
 _MOST_STENCIL_NODES = 200
 """In one loop with such an op. Its threads meet in every iteration anyway, so it gains less than compiling costs."""
 _FIRST_NEW_SYMBOL = 1 << 32
-_READS = ("ReadVariableOp", "VariableShape")
+READS = ("ReadVariableOp", "VariableShape")
 
 
 def unroll_loops(graph: Graph, options: Options, record: Record) -> None:
@@ -70,7 +70,7 @@ def unroll_loops(graph: Graph, options: Options, record: Record) -> None:
         # Waiting for a loop meant waiting for all its results, of which only its reads and blocking ops can matter.
         waits = Waits(graph)
         for node in graph:
-            idle = [n for n in node.controls if n.op in LIST_OPS or (n in made and n.op not in _READS)]
+            idle = [n for n in node.controls if n.op in LIST_OPS or (n in made and n.op not in READS)]
             for before in idle:
                 if not waits.relies_on(before, node):
                     del node.controls[before]
@@ -123,7 +123,7 @@ class _Loop:
             known = node.op in RULES or node.op in LIST_OPS or node.op in CONTROL_FLOW or node.op == "Const"
             if (
                 not (known and node.on_host)
-                or (node.stateful and node.op not in _READS)
+                or (node.stateful and node.op not in READS)
                 or node.name in self.graph.required
             ):
                 return False
@@ -153,7 +153,7 @@ class _Loop:
                 return False
         if not trips:
             return False
-        reads = {node: None for node in self.made if node.op in _READS}
+        reads = {node: None for node in self.made if node.op in READS}
         for node in (node for node in self.nodes if node.op == "Exit"):
             result = state[node.inputs[0].node.inputs[0].node]
             # Whatever waited for the loop, in order to update a variable, now waits for its reads.
@@ -184,7 +184,7 @@ class _Loop:
             # A constant is copied once, and the shim gives a large one its value back by name.
             name = node.name if node.op == "Const" else self.graph.unique_name(node.name)
             copy = dataclasses.replace(node, name=name, inputs=list(inputs), types=list(node.types), controls={})
-            copy.controls = dict(self.waits) if node.op in _READS else {}
+            copy.controls = dict(self.waits) if node.op in READS else {}
             number = self.counter.value(copy.output())
             if number is not None:
                 copy = constant_node(name, node.device, TensorType(node.types[0].dtype, (), number))

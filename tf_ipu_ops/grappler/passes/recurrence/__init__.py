@@ -14,6 +14,7 @@ from tf_ipu_ops.grappler.lowering import Declined
 from tf_ipu_ops.grappler.options import Options
 from tf_ipu_ops.grappler.passes.recurrence import hoisting, saving, splitting, summing
 from tf_ipu_ops.grappler.passes.recurrence.form import Loop
+from tf_ipu_ops.grappler.passes.unrolling import READS
 from tf_ipu_ops.grappler.record import Record
 
 
@@ -36,8 +37,8 @@ def rewrite_loops(graph: Graph, options: Options, record: Record) -> None:
         owners[nodes[0]].read(nodes, is_nested=where[nodes[0]] != Branch((owners[nodes[0]].name,)))
 
     families: dict[Loop, list[Loop]] = {}
-    lists = [i for i, node in enumerate(order) if node in exits or node.op == "TensorListStack"]
-    for node in order[: lists[-1] + 1]:
+    ends = [i for i, node in enumerate(order) if node in exits or node.op == "TensorListStack"]
+    for node in order[: ends[-1] + 1]:
         if node in exits and owners[node] not in families:
             _rewrite(owners[node], families, consumers)
         if node not in owners or (node in exits and node.op == "Identity"):
@@ -92,8 +93,7 @@ def _is_plain(nodes: Sequence[Node], graph: Graph, where: Mapping[Node, Branch])
         return False
     read = {x.node for node in nodes for x in node.inputs}
     for node in nodes:
-        is_call = any(value.HasField("func") or value.list.func for value in node.attributes.values())
-        has_effect = may_block(node) or is_call or (node.stateful and node.op not in hoisting.READS)
+        has_effect = may_block(node) or (node.stateful and node.op not in READS)
         if has_effect or not node.on_host or node.device != nodes[0].device or node.name in graph.required:
             return False
         if any(x.dtype.endswith("_ref") for x in node.types):
@@ -114,4 +114,4 @@ def _is_only_order(node: Node) -> bool:
     """Whether nothing is lost if its loop does not wait for it, as an error would be."""
     while node.op == "Identity":
         node = node.inputs[0].node
-    return node.op in (*CONTROL_FLOW, *hoisting.READS, "NoOp", "Const")
+    return node.op in (*CONTROL_FLOW, *READS, "NoOp", "Const")

@@ -6,8 +6,6 @@ from tf_ipu_ops.grappler.graph import Node, Output
 from tf_ipu_ops.grappler.passes.recurrence.form import Loop
 from tf_ipu_ops.ir import dtypes
 
-READS = ("ReadVariableOp", "VariableShape")
-
 
 def simplify(loop: Loop) -> None:
     """Only what cannot fail moves, as the loop may make no iteration."""
@@ -22,7 +20,7 @@ def simplify(loop: Loop) -> None:
             loop.hoist(node)
         elif node not in loop.proofs.cycles:
             continue
-        elif node.op != "Const" and all(loop.proofs.value(x) is not None and _is_flat(loop, x) for x in outputs):
+        elif node.op != "Const" and all(_is_known(loop, x) for x in outputs):
             replaced.update({x: loop.value(loop.proofs.value(x), x.type.dtype) for x in outputs})
         elif _changes_nothing(loop, node):
             replaced[node.output()] = node.inputs[0]
@@ -36,12 +34,11 @@ def simplify(loop: Loop) -> None:
     loop.waits.update(dict.fromkeys(reads.values()))
 
 
-def _is_flat(loop: Loop, x: Output) -> bool:
+def _is_known(loop: Loop, x: Output) -> bool:
     """Whether `Loop.value` can make it."""
-    value = loop.proofs.value(x)
-    return all(
-        isinstance(n, int) or n in loop.proofs.axes for n in loop.proofs.types[x].known.reshape(-1).tolist()
-    ) and (not isinstance(value, list) or loop.proofs.shape(x) == (len(value),))
+    known = loop.proofs.types[x].known
+    is_flat = known is not None and known.ndim < 2
+    return is_flat and all(isinstance(n, int) or n in loop.proofs.axes for n in known.reshape(-1).tolist())
 
 
 def _changes_nothing(loop: Loop, node: Node) -> bool:

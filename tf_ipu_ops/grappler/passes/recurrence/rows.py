@@ -56,7 +56,7 @@ class Rows:
         self.operands: dict[Node, list[Role]] = {}
         for loop in family:
             self._is_mirror = loop is not family[0]
-            totals = sums(loop) if self._is_mirror else []
+            totals = [v for v in sums(loop) if self._is_mirror and any(map(self._sums_rows, v.following.node.inputs))]
             self.roles.update({v: TERM if v in totals else self._role(v) for v in loop.variables})
             self._demand(loop, loop.test, SHARED)
             for variable in loop.variables:
@@ -73,6 +73,12 @@ class Rows:
         own = self.proofs.lists.get(variable.output())
         shape = own.element if own else self.proofs.shape(variable.output())
         return ROWS if (shape is None and variable.is_list) or (shape and shape[0] == self.count) else SHARED
+
+    def _sums_rows(self, x: Output) -> bool:
+        node = x.node
+        if node.op == "MatMul":
+            return bool(node.attribute("transpose_a") and not node.attribute("transpose_b"))
+        return node.op == "BiasAddGrad" or (node.op == "Sum" and 0 in self._axes(node))
 
     def _demand(self, loop: Loop, x: Output, role: Role) -> None:
         if x.node in loop.members:
@@ -128,10 +134,8 @@ class Rows:
         if node.op == "AddN":
             require(self.proofs.shape(node.output()) is not None, "a sum's shape is unknown")
             return [TERM] * len(node.inputs)
-        if node.op == "MatMul" and node.attribute("transpose_a") and not node.attribute("transpose_b"):
-            return [ROWS, ROWS]
-        require(node.op == "BiasAddGrad" or (node.op == "Sum" and 0 in self._axes(node)), "it is no sum over rows")
-        return [ROWS, SHARED][: len(node.inputs)]
+        require(self._sums_rows(node.output()), "it is no sum over rows")
+        return [ROWS, ROWS if node.op == "MatMul" else SHARED][: len(node.inputs)]
 
     def _operands_of_rows(self, node: Node, rank: int) -> list[Role]:
         op, proofs, count = node.op, self.proofs, len(node.inputs)

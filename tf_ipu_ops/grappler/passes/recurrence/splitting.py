@@ -22,6 +22,7 @@ _FEWEST_ROWS = 8
 _FEWEST_CYCLES = 2_000
 """In one iteration over the whole batch."""
 _MOST_CYCLES = 2_000_000
+"""With more, an iteration repays sharing it among any number of threads, with one sum for each weight's gradient."""
 
 
 def split(family: Sequence[Loop], threads: int, consumers: Mapping[Output, Sequence[Node]]) -> list[Loop]:
@@ -86,6 +87,7 @@ class _Batch:
         self.loop, self.rows, self.count = loop, rows, count
         self.is_open = not isinstance(rows.count, int)
         self.counts = {v.result for v, role in rows.roles.items() if isinstance(v, Variable) and role is Role.SHARED}
+        """The results that each part has for itself, such as its number of iterations."""
         self._pieces: dict[tuple[Output, int], Node] = {}
         self.lengths: list[Dim]
         if isinstance(rows.count, int):
@@ -93,13 +95,13 @@ class _Batch:
             self._vector = loop.value(self.lengths)
             return
 
+        # No rule follows a clipped value or takes `Concat`, so neither the cuts nor the joins fuse.
         def op(name: str, *inputs: Output) -> Output:
             return loop.outside(name, inputs, "int32", T="int32").output()
 
         total, number = loop.value(rows.count), loop.value
-        share = op(
-            "Maximum", op("FloorDiv", op("AddV2", total, number(count - 1)), number(count)), number(_FEWEST_ROWS)
-        )
+        even = op("FloorDiv", op("AddV2", total, number(count - 1)), number(count))
+        share = op("Maximum", even, number(_FEWEST_ROWS))
         self._vector = op("ClipByValue", op("Sub", total, op("Mul", share, number([*range(count)]))), number(0), share)
         self._vector.node.types = [TensorType("int32", (count,))]
         rows.proofs.name_sizes([self._vector])
@@ -158,9 +160,8 @@ class _Part:
             roles = rows.operands[node]
             inputs = list(map(value, node.inputs, roles))
             if self.batch.is_open and SHAPE in roles and node.op in RULES:
-                inputs[roles.index(SHAPE)] = _with_rows_of(
-                    own, inputs[roles.index(ROWS)], self.proofs.shape(node.output())
-                )
+                whole = self.proofs.shape(node.output())
+                inputs[roles.index(SHAPE)] = _with_rows_of(own, inputs[roles.index(ROWS)], whole)
             copy = own.copy(node, inputs)
             copy.types = [self._type(node.output(i)) for i in range(len(node.types))]
             own.members.add(copy)

@@ -185,6 +185,15 @@ def test_what_is_not_finite_reaches_what_it_does_in_stock(mask):
 
 
 @needs_the_pass
+def test_keys_that_are_arguments_and_outgrow_the_cache_leave_no_scores_stored(programs):
+    step = with_gradients(lambda q, k, v: tf.nn.softmax(tf.matmul(q, k, transpose_b=True) / 16) @ v)
+    given = [real_numbers((1, 2100, 128), seed=seed) for seed in range(4)]
+    assert_same(Optimized(step)(*given), step(*given), 1e-5)
+    (program,) = programs
+    assert max(buffer.size for buffer in program.schedules[-1].memory.first) < 2100**2
+
+
+@needs_the_pass
 def test_a_score_that_outweighs_the_mask_counts():
     q, k, v = (x.numpy() for x in arguments()[:3])
     q[0, 10], k[0, 900] = 60, 60

@@ -6,6 +6,7 @@ import dataclasses
 from typing import Container, Sequence
 
 from tf_ipu_ops.compiler.costs import CHUNK_CYCLES, REUSE_ROWS, Costs
+from tf_ipu_ops.compiler.schedule.families import Scores
 from tf_ipu_ops.ir import dtypes, sizes
 from tf_ipu_ops.ir.builder import Builder
 from tf_ipu_ops.ir.formula import placeholder
@@ -67,7 +68,8 @@ def _should_stand_alone(stage: Contraction, costs: Costs, is_parameter: bool) ->
     if a.strides[across] != 0 or b.strides[across] == 0:
         return False
     smaller, larger = sorted(costs.many(x.buffer.bytes) for x in (a, b, out))[1:]
-    if not is_parameter and larger >= 8 * smaller:  # As attention's scores are: that tensor should not be stored.
+    is_attention = isinstance(a.buffer, Scores) or isinstance(out.buffer, Scores)
+    if (is_attention or not is_parameter) and larger >= 8 * smaller:  # That tensor should not be stored.
         return False
     first = next((loop for loop in range(across) if b.strides[loop] == 0), across)
     is_batched = any(b.strides[loop] != 0 for loop in range(first, across))

@@ -43,6 +43,11 @@ CASES = [
         lambda x, y: tf.reduce_sum(x * y, raw.BroadcastGradientArgs(s0=shape(x), s1=shape(y))[1], keepdims=True),
         [(N, 4, 3), (4, 1)],
     ),
+    Case(
+        "AddV2",
+        lambda x: [axes + tf.cast(x[0, 0], "int32") for axes in raw.BroadcastGradientArgs(s0=shape(x), s1=[3])],
+        [(1, 3)],
+    ),
     Case("ConcatOffset", lambda x, y: raw.ConcatOffset(concat_dim=0, shape=[shape(x), shape(y)]), [(N, 3), (2, 3)]),
     Case("InvertPermutation", lambda x: tf.math.invert_permutation(shape(x)[1:] - 1), [(N, 2, 3, 1)]),
     Case("DynamicStitch", stitched, [(N, 4, 3)]),

@@ -133,12 +133,13 @@ def broadcast_gradient_args(b: Lowering, node: Node, x: View, y: View) -> list[V
     """TensorFlow would also list an unknown size that turns out to be 1, but a sum over that changes nothing."""
     shapes = shape_of(x), shape_of(y)
     broadcastable(*shapes)
-    for user in (user for i in (0, 1) for user in b.consumers.get(node.output(i), ())):
+    users = [user for i in (0, 1) for user in b.consumers.get(node.output(i), ())]
+    for user in users if sizes.symbols((*shapes[0], *shapes[1])) else ():
         reshaped = all(after.op == "Reshape" for after in b.consumers.get(user.output(), ()))
         require(user.op == "Sum" and (reshaped or user.attribute("keep_dims")), "it does not just undo a broadcast")
     full = max(map(len, shapes))
     padded = [[1] * (full - len(own)) + own for own in shapes]
-    return [_indices(b, node, [i for i, n in enumerate(own) if n == 1 and padded[0] != padded[1]]) for own in padded]
+    return [_indices(b, node, [i for i, n in enumerate(own) if n == 1 and shapes[0] != shapes[1]]) for own in padded]
 
 
 @rule("ConcatOffset")

@@ -51,18 +51,28 @@ def caching_loop(w):
     part = f"(h[(i + {rows - 1}) % {rows}] + {x})[None]"
     steps = [f"tf.tensor_scatter_nd_update(h, [[i]], {part})", f"tf.tensor_scatter_nd_update(h, [[i % 2]], -{part})"]
     cache = f"tf.broadcast_to({x}, {(rows, *x.shape)})"
-    w.define(off_the_tape(w, f"{_looped(w, w.rng.choice(steps), cache)}[:6]", True), [x], kinked=True)
+    text = f"(lambda start: {_looped(w, w.rng.choice(steps), 'start')}[:6] + start[:6])({cache})"
+    w.define(off_the_tape(w, text, True), [x], kinked=True)
 
 
 def listing_loop(w):
-    """Fills a list that may grow, or keep elements that are never set, from one that it also reads afterwards."""
+    """Fills a list that may grow, keep elements that are never set, or start as the one that it is filled from."""
     x = _state(w)
     trips, size = w.rng.choice([(3, 3), (2, 5), (3, 0), (70, 0)])
     source = f"tf.TensorArray({x}.dtype, {x.shape[0]}, clear_after_read=False).unstack({x})"
     fresh = f"tf.TensorArray({x}.dtype, {size}, {not size}, False, element_shape={x.shape[1:]})"
-    step = f"h.write(i, rows.read(i % {x.shape[0]}) - {_row(w, x, x.name)})"
+    fresh, trips = ("rows", min(trips, x.shape[0])) if w.chance(0.3) else (fresh, trips)
+    step = f"h.write(i, rows.read(i % {x.shape[0]}) * 2 - {_row(w, x, x.name)})"
     text = f"(lambda rows: {_looped(w, step, fresh, trips)}.stack() + rows.stack()[0])({source})"
     w.define(off_the_tape(w, text, True), [x], kinked=True)
+
+
+def saving_loop(w):
+    """Keeps a result of each of many iterations, which is too large for a packed list."""
+    x = _state(w, 20)
+    row = f"tf.tile(tf.reshape({x}, [-1]), [1100 // {math.prod(x.shape)}]) + tf.cast(i % 5, {x}.dtype)"
+    loop = _looped(w, f"h.write(i, {row})", f"tf.TensorArray({x}.dtype, 30)", 30)
+    w.define(off_the_tape(w, f"{loop}.stack()", True), [x])
 
 
 def loop_over_rows(w):
@@ -75,4 +85,4 @@ def loop_over_rows(w):
     w.define(off_the_tape(w, _looped(w, step, x), True), [x], kinked=True)
 
 
-STEPS = (loop_over_rows, shuffling_loop, caching_loop, listing_loop)
+STEPS = (loop_over_rows, saving_loop, shuffling_loop, caching_loop, listing_loop)

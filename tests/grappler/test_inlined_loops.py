@@ -10,6 +10,7 @@ from tensorflow.python.ops import list_ops
 from tests.grappler.harness import Optimized, assert_same, needs_the_pass, real_numbers, stock_copy, whole_numbers
 from tests.grappler.test_loops import COUNT, repeat, stock
 from tf_ipu_ops.compiler import target
+from tf_ipu_ops.grappler.passes import streams
 
 pytestmark = needs_the_pass
 
@@ -97,7 +98,9 @@ def test_a_small_loop_is_all_one_function(fn):
         assert_same(optimized(n, x), expected(n, x))
         assert_same(x, whole_numbers((19, 3)))
         assert not optimized.fallbacks
-    assert optimized.report.loops
+    inlined = {name for loop in optimized.report.loops for name in loop.inlined}
+    assert inlined
+    assert not any(refusal.node in inlined and not refusal.variant for refusal in optimized.report.declined)
     assert not left_out(optimized)
 
 
@@ -209,6 +212,49 @@ def test_normal_numbers_are_tensorflows_to_the_last_bit(shape):
     optimized = Optimized(fn)
     assert_same(optimized(tf.constant(500)), stock(fn)(tf.constant(500)))
     assert not left_out(optimized)
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_seeded_stream_goes_on_from_call_to_call(is_refused):
+    """If the state has another shape than was expected, the shim draws the numbers instead of the loop's code."""
+
+    def fn(n, x):
+        def step(i, h):
+            whole = tf.random.uniform([5], 0, 1000, "int64", seed=1) + tf.cast(
+                tf.random.uniform([], 0, 9, "int32"), "int64"
+            )
+            h = tf.cond((i == 1) & is_refused, lambda: stock_copy(h[None]), lambda: h)
+            return tf.maximum(h * 0.5, tf.random.normal([2, 5]) * tf.random.uniform([5], seed=2)) - tf.cast(
+                whole % 2, h.dtype
+            )
+
+        shapes = (tf.TensorShape([]), tf.TensorShape(None))
+        return repeat(n, step, x, parallel_iterations=1, shape_invariants=shapes)
+
+    def calls(function):
+        tf.random.set_seed(7)
+        return [function(tf.constant(n), tf.zeros((2, 5))) for n in (3, 0, 1, 40)]
+
+    optimized = Optimized(fn)
+    assert_same(calls(optimized), calls(stock(fn)))
+    assert not any("Random" in op or "Draw" in op for op in left_out(optimized))
+
+
+def test_a_stream_that_advances_too_little_is_noticed(monkeypatch):
+    monkeypatch.setattr(streams, "_STEPS_PER_NUMBER", 1)
+    with pytest.raises(AssertionError, match="not equal"):
+        test_a_seeded_stream_goes_on_from_call_to_call(False)
+
+
+def test_unseeded_streams_differ_and_give_all_rows_the_same_numbers():
+    def fn(n):
+        return repeat(n, lambda i, h: h + tf.random.uniform([2]), tf.zeros((3000, 2)))
+
+    tf.random.set_seed(None)
+    first, second = Optimized(fn), Optimized(fn)
+    results = [f(tf.constant(9)).numpy() for f in (first, first, second)]
+    assert len({x.tobytes() for x in results}) == 3
+    assert all((x == x[0]).all() for x in results)
 
 
 WEIGHT = whole_numbers((3, 3), seed=4, low=-1, high=1)

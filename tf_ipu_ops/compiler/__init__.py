@@ -5,7 +5,7 @@ from __future__ import annotations
 from tf_ipu_ops.compiler import repetition, schedule
 from tf_ipu_ops.compiler.costs import Costs
 from tf_ipu_ops.compiler.inlining import inline
-from tf_ipu_ops.compiler.inlining.operations import BoxMuller, ListAction, ListOperation, Operation, Update
+from tf_ipu_ops.compiler.inlining.operations import Advance, BoxMuller, ListAction, ListOperation, Operation, Update
 from tf_ipu_ops.compiler.jit import mapped
 from tf_ipu_ops.compiler.machine import Machine, host
 from tf_ipu_ops.compiler.plan_format import Routine, flatten, header
@@ -18,6 +18,7 @@ from tf_ipu_ops.compiler.target import UnsupportedTargetError
 from tf_ipu_ops.ir.kernel import Kernel
 
 __all__ = [
+    "Advance",
     "Assembler",
     "BoxMuller",
     "Form",

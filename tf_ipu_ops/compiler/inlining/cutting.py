@@ -12,7 +12,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 from tf_ipu_ops.compiler.inlining import kernels
 from tf_ipu_ops.compiler.inlining.choice import MOST_ELEMENTS
-from tf_ipu_ops.compiler.inlining.operations import Operation
+from tf_ipu_ops.compiler.inlining.operations import Advance, Operation
 from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.compiler.plan_format import Action
 from tf_ipu_ops.compiler.routines import Assembler, Form
@@ -105,7 +105,8 @@ def _row_stages(kernel: Kernel, count: Dim) -> list[tuple[Stage, set[Buffer]]] |
             return None
         if not all(write.buffer in with_rows for write in own.writes):
             return None
-    if kernel.assigned or kernel.conditions or any(x in without or x.known is not None for x in with_rows):
+    has_effects = kernel.assigned or any(isinstance(stage, Advance) for stage in stages)
+    if has_effects or kernel.conditions or any(x in without or x.known is not None for x in with_rows):
         return None
     found = [(split.get(x, x), with_rows if x in split else set()) for x in stages]
     numbers = (n for stage, own in found for n in _numbers(stage, 1 if own else 0))

@@ -9,7 +9,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from tf_ipu_ops.compiler.inlining.operations import BoxMuller
+from tf_ipu_ops.compiler.inlining.operations import Advance, BoxMuller
 from tf_ipu_ops.compiler.inlining.vectors import BOX_MULLER, Groups, Places, Value, Vectors, expansion, take
 from tf_ipu_ops.compiler.machine import Machine
 from tf_ipu_ops.ir import sizes
@@ -53,7 +53,7 @@ def _instructions(stage: Stage, machine: Machine) -> float:
     if isinstance(stage, Gather):
         indices = sizes.estimate(sizes.product(n for i, n in enumerate(stage.loops) if stage.reads[1].varies(i)))
         return 8 * indices + 2 * (vectors if 1 in stage.reads[0].strides else points)
-    if isinstance(stage, BoxMuller):
+    if isinstance(stage, (Advance, BoxMuller)):
         return 10 * sizes.estimate(stage.reads[0].buffer.size)
     if isinstance(stage, Scan):
         return 3 * sizes.estimate(stage.length) * -(-points * sizes.estimate(stage.width) // lanes)
@@ -67,7 +67,7 @@ class Unrolled:
         self._code = code
         self._contents = {x: places for (x, _), places in zip((*kernel.inputs, *kernel.variables), arguments)}
         methods = {Map: self._map, Contraction: self._contraction, Gather: self._gather, Scan: self._scan}
-        methods[BoxMuller] = self._box_muller
+        methods.update({Advance: self._advance, BoxMuller: self._box_muller})
         for stage in live_stages(kernel.stages, kernel.results):
             methods[type(stage)](stage)  # type: ignore[operator]
 
@@ -149,6 +149,14 @@ class Unrolled:
             memory = code.memory(code.moved(row, dtype, first), dtype, int(own.max()) - first + 1)
             places[picks == pick] = take(memory, own - first)
         self._write(write.buffer, _indices(write, stage.loops), places)
+
+    def _advance(self, stage: Advance) -> None:
+        code, (read,) = self._code, stage.reads
+        address = code.moved(code.address_of(self[read.buffer], "uint64"), "uint64", sizes.estimate(read.offset))
+        before = code.instruction(f"atomicrmw add ptr {{}}, i64 {stage.count} monotonic", address)
+        vector = code.instruction("bitcast i64 {} to <1 x i64>", before)
+        vector.dtype, vector.lanes = "uint64", 1
+        self._contents[stage.writes[0].buffer] = code.held([vector], code.in_order(1))
 
     def _box_muller(self, stage: BoxMuller) -> None:
         code, words, count = self._code, stage.reads[0].buffer, sizes.estimate(stage.reads[0].buffer.size)

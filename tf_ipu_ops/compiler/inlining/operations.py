@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 from typing import NamedTuple, Union
 
@@ -33,6 +34,13 @@ class BoxMuller(Stage):
 
     It has no loops. Only a routine's machine code can run it, since it calls the shim.
     """
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Advance(Stage):
+    """Copies a uint64 of an input, and in one atomic step adds `count` to it. It too has no loops."""
+
+    count: int
 
 
 Operation = Union[Kernel, ListOperation, Update]

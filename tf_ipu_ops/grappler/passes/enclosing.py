@@ -7,7 +7,7 @@ are among those that the executor may give.
 from __future__ import annotations
 
 import dataclasses
-from typing import Container, Iterable, Sequence
+from typing import Container, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework import attr_value_pb2, graph_pb2
@@ -21,7 +21,7 @@ from tf_ipu_ops.grappler.analysis.nesting import SWITCHES, Choice, Loop, Step, f
 from tf_ipu_ops.grappler.graph import Graph, Node, Output, attribute_value, carried, constant_node
 from tf_ipu_ops.grappler.lowering import RULES
 from tf_ipu_ops.grappler.options import Options
-from tf_ipu_ops.grappler.passes import operations
+from tf_ipu_ops.grappler.passes import operations, streams
 from tf_ipu_ops.grappler.passes.emission import proven_shapes
 from tf_ipu_ops.grappler.passes.fusion import KernelNode
 from tf_ipu_ops.grappler.record import LoopReport, Record
@@ -43,6 +43,8 @@ def enclose_loops(graph: Graph, options: Options, record: Record) -> None:
     graph.nodes = [*(node for node in graph if node not in enclosed or node in replacements), *made]
     graph.substitute(replacements)
     _keep_lists_packed(graph)
+    inlined = {name for loop in record.loops for name in loop.inlined}
+    record.declined = [refusal for refusal in record.declined if refusal.variant or refusal.node not in inlined]
 
 
 def _keep_lists_packed(graph: Graph) -> None:
@@ -67,7 +69,7 @@ def _keep_lists_packed(graph: Graph) -> None:
         if node.op in operations.AROUND_LOOPS and node.on_host:
             feeds_loop = may_stay_packed(outputs[0]) and any(user.op == "IpuLoop" for user in users(outputs[0]))
             if node in packed or (feeds_loop and node.op != "ZerosLike"):
-                writer = _Writer(node.inputs, (), outputs)
+                writer = _Writer(node.inputs, (), outputs, {})
                 writer.block([node])
                 routines[node] = writer.finish(node.name, node.device, node.inputs, node.controls, graph.threads)[0]
         if node in routines:
@@ -100,8 +102,12 @@ def _enclose(graph: Graph, enclosure: loops.Enclosure, replacements: dict[Node, 
             constants[x] = dataclasses.replace(node, inputs=inputs, controls=dict.fromkeys(anchors))
         return constants[x].output()
 
-    arguments = list(dict.fromkeys((*(entry.inputs[0] for entry in frame), *read)))
-    writer = _Writer(arguments, fixed, [node.output() for node in exits])
+    random = {node: parts for node in enclosure.nodes if (parts := streams.taken_apart(graph, node))}
+    states = [parts.stream for parts in random.values()]
+    for state in states:
+        state.controls = dict.fromkeys(anchors)
+    arguments = list(dict.fromkeys((*(entry.inputs[0] for entry in frame), *read, *(x.output() for x in states))))
+    writer = _Writer(arguments, fixed, [node.output() for node in exits], random)
     writer.loop(enclosure.loop)
     inputs = [hoisted(x) if x in read else x for x in arguments]
     controls = {before: None for entry in frame for before in entry.controls if before not in inside}
@@ -110,7 +116,7 @@ def _enclose(graph: Graph, enclosure: loops.Enclosure, replacements: dict[Node, 
     )
     replacements.update({node: _identity(node, node.name, loop.output(i)) for i, node in enumerate(exits)})
     record.loops.append(report)
-    return [loop, *anchors, *constants.values()]
+    return [loop, *anchors, *states, *constants.values()]
 
 
 def _constant_nodes(nodes: Sequence[Node]) -> set[Node]:
@@ -156,8 +162,14 @@ def _operation(node: Node) -> Operation | None:
 class _Writer:
     """Nodes that only pass a tensor on share its register."""
 
-    def __init__(self, arguments: Sequence[Output], constants: Container[Node], results: Sequence[Output]) -> None:
-        self._constants, self._results = constants, results
+    def __init__(
+        self,
+        arguments: Sequence[Output],
+        constants: Container[Node],
+        results: Sequence[Output],
+        random: Mapping[Node, streams.Parts],
+    ) -> None:
+        self._constants, self._results, self._random = constants, results, random
         self.assembler = Assembler(list(map(_form, arguments)))
         self._registers = {x: i for i, x in enumerate(arguments)}
         sides = {"Tin": arguments, "Tout": results}
@@ -229,6 +241,10 @@ class _Writer:
                 self.loop(step)
             elif isinstance(step, Choice):
                 self._choice(step)
+            elif step in self._random:
+                _, draw, numbers = self._random[step]
+                self.block([draw, numbers])
+                self._registers[step.output()] = self.register(numbers.output())
             elif step.op not in (*_ALIASES, "NoOp") and step not in self._constants:
                 outputs = self._define(list(map(step.output, range(len(step.types)))))
                 self.assembler.run(len(self._nodes), list(map(self.register, step.inputs)), outputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from tf_ipu_ops.compiler import BoxMuller, ListAction, ListOperation, Operation, Update
+from tf_ipu_ops.compiler import Advance, BoxMuller, ListAction, ListOperation, Operation, Update
 from tf_ipu_ops.grappler.analysis.costs import VIEWS
 from tf_ipu_ops.grappler.analysis.inference import is_invariant
 from tf_ipu_ops.grappler.graph import Node, Output, TensorType, carried
@@ -24,6 +24,7 @@ _LIST_ACTIONS = {
     "TensorListPopBack": ListAction.POP,
 }
 _UPDATES = {"TensorScatterUpdate": Update.SCATTER, "XlaDynamicUpdateSlice": Update.SLICE}
+_UNIFORM = ("StatelessRandomUniformV2", "StatelessRandomUniformIntV2")
 AROUND_LOOPS = (*(f"TensorList{x}" for x in ("FromTensor", "Reserve", "Stack", "Length", "ElementShape")), "ZerosLike")
 ON_PACKED_LISTS = (*_LIST_ACTIONS, *AROUND_LOOPS)
 """The shim's `lists.h` runs these on a list whose elements lie in one tensor."""
@@ -46,12 +47,12 @@ def _on_list(node: Node, action: ListAction) -> ListOperation | None:
     shape, is_gather, named = node.types[-1].shape, node.op == "TensorListGather", node.inputs[-1]
     if shape is None or (action == ListAction.GET and node.inputs[1].type.shape != shape[:is_gather]):
         return None
-    stated = None if (value := _constant(named)) is None else value.tolist()
+    stated = None if (value := constant(named)) is None else value.tolist()
     is_whole = stated == list(shape[is_gather:])
     return ListOperation(action, gives_zeros=is_whole) if is_whole or stated == -1 or not is_gather else None
 
 
-def _constant(x: Output) -> Any:
+def constant(x: Output) -> Any:
     """Its value, if that is proven and no guess."""
     while x.node.op in ("Enter", "Switch", "Identity") or (x.node.op == "Merge" and is_invariant(x.node)):
         x = carried(x.node)
@@ -63,13 +64,27 @@ def _as_kernel(node: Node) -> Kernel:
     b = Lowering({})
 
     def view(x: Output) -> View:
-        known = _constant(x) if x.type.known is None else x.type.known
+        known = constant(x) if x.type.known is None else x.type.known
         return b.receive(x.type._replace(known=known if x.type.dtype in INDEX_TYPES else None), is_constant=False)
 
     if node.op == "Assert":
         require(node.inputs[0].type.shape == (), "its condition is not a scalar")
         b.check(b.map(lambda holds: ~holds, view(node.inputs[0])))
         return b.finish([], {})
+    if node.op == "IpuDraw":
+        stream, start = view(node.inputs[0]), View.new("uint64", (1,))
+        b.add(
+            Advance(
+                (),
+                (Access(stream.buffer, 1, ()),),
+                (Access(start.buffer, 0, ()),),
+                0,
+                node.name,
+                node.attribute("count"),
+            )
+        )
+        counter = b.concat([start, stream.slice(0, 2, 1)], 0)
+        return b.finish([stream.slice(0, 0, 1), counter, b.constant(node.types[2].known, "int32")], {})
     if node.op == "StatelessRandomNormalV2":
         require(node.types[0].dtype == "float32", "it is not float32")
         bits = dataclasses.replace(node, op="StatelessRandomUniformFullIntV2", types=[TensorType("uint32")])
@@ -77,5 +92,5 @@ def _as_kernel(node: Node) -> Kernel:
         numbers = Buffer("float32", words.buffer.size)
         b.add(BoxMuller((), (Access(words.buffer, 0, ()),), (Access(numbers, 0, ()),), 0, node.name))
         return b.finish([words._replace(buffer=numbers)], {})
-    require(node.op in ("ReadVariableOp", *VIEWS), "it has been refused a kernel")
+    require(node.op in ("ReadVariableOp", *VIEWS, *_UNIFORM), "it has been refused a kernel")
     return b.finish(b.lower(node, view), b.assigned)

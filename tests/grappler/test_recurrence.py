@@ -120,6 +120,13 @@ def test_the_gradient_of_rows_that_every_step_reads(three_parts):
     assert parts(optimized) == 6
 
 
+def test_a_slice_at_a_run_time_position():
+    fn = with_gradients(lambda x, n: recur(lambda h, row: h * row + x[n, 1:2], x, x[0], n))
+    optimized, arguments = Optimized(fn), (whole_numbers((3, 2, 4)), tf.constant(2))
+    assert_same(optimized(*arguments), fn(*arguments))
+    assert len(optimized.report.loops) == 2
+
+
 def test_a_state_of_one_row_may_broadcast(three_parts):
     fn = with_gradients(lambda x, h: recur(lambda h, row: h * row + h @ WEIGHT, x, h)[0])
     optimized = Optimized(fn, [tf.TensorSpec([None, None, 4]), tf.TensorSpec([None, 4])])

@@ -41,18 +41,15 @@ def _term(w, x, used, depth):
         lambda: f"tf.where({capture(w.argument, rows, 1)} > 0, {inner()}, {inner()})",
         lambda: f"tf.where(row[:, :1] > 0, {inner()}, {inner()})" if x.kind is not Kind.CLOSE else inner(),
         lambda: f"{inner()}[{w.rng.choice(['::-1', ':, ::-1'])}]",
-        lambda: f"tf.concat([{inner()}[:, 1:], {inner()}[:, :1]], 1)",
+        lambda: f"tf.concat([{inner()}, {inner()}[:, :1]], 1)[:, 1:]",
         lambda: f"({inner()} - tf.reduce_mean({inner()}, {w.rng.choice([1, 1, 0])}, keepdims=True)) / 2",
         lambda: f"tf.nn.softmax({inner()} * tf.cast(i, h.dtype))",
         lambda: f"tf.tanh({inner()} + tf.cos({weight(width, width)} @ {weight(width, 1)} / {width})[:, 0])",
     ]
     if depth == 2 and w.chance(0.1):
-        return w.rng.choice(
-            [
-                lambda: f"tf.cond(i % 2 == 0, lambda: {inner()}, lambda: {inner()})",
-                lambda: f"tf.while_loop(lambda j, h: j < i, lambda j, h: (j + 1, h / 2 + {inner()} / 2), (0, h))[1]",
-            ]
-        )()
+        if w.chance(0.5) and not w.unknown:  # With open sizes, TensorFlow may fail to trace this one's gradient.
+            return f"tf.cond(i % 2 == 0, lambda: {inner()}, lambda: {inner()})"
+        return f"tf.while_loop(lambda j, h: j < i, lambda j, h: (j + 1, h / 2 + {inner()} / 2), (0, h))[1]"
     return w.rng.choice(forms)() if depth and w.chance(0.85) else w.rng.choice(["h", "c", "tf.tanh(row)"])
 
 

@@ -89,7 +89,8 @@ class Proofs:
         for x in outputs:
             self.assume(x, None)
         if node.op == "Const":
-            self.types[node.output()], self.cycles[node] = node.types[0]._replace(known=small_constant(node)), 0
+            node.types = [node.types[0]._replace(known=small_constant(node))]  # Rules may look it up there.
+            self.types[node.output()], self.cycles[node] = node.types[0], 0
         elif node.op in ("ReadVariableOp", "_Arg"):
             self.assume(node.output(), self._named(node.output(), _declared(node), is_repeated))
         elif node.op in CONTROL_FLOW or not outputs:

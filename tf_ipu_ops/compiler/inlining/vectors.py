@@ -88,8 +88,11 @@ class Vectors(Function):
         self._constants: dict[tuple[str, bytes], int] = {}
 
     def reserve(self, size: int) -> int:
-        """The offset of `size` more bytes of the frame."""
-        alignment = min(LINE, width(size))
+        """The offset of `size` more bytes of the frame.
+
+        Scalars lie apart, or LLVM would load two at once, and have to wait for the stores of both.
+        """
+        alignment = min(LINE, width(max(size, 8)))
         start = self.frame_bytes + -self.frame_bytes % alignment
         self.frame_bytes = start + size
         return start

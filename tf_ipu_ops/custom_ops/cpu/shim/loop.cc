@@ -209,6 +209,9 @@ class LoopOp : public OpKernel {
     OP_REQUIRES_OK(context, LoopRun(routine_, code_.get(), nodes_, context).Run(packed_));
   }
 
+  // A routine that only makes or stacks a list is not worth waking a thread for.
+  bool IsExpensive() override { return routine_.instructions.size() > 1; }
+
  private:
   // The routine's first node notes the types of its op.
   bool Fits(const NodeDef& note) const {

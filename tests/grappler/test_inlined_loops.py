@@ -190,9 +190,15 @@ def test_a_variable_is_updated_without_changing_what_was_read_from_it():
         v, w = tf.Variable(whole_numbers((5, 3))), tf.Variable(whole_numbers((5, 3), seed=1))
 
         def fn(n, other):
+            def step(i, h):
+                """TensorFlow does not know that the two handles may be one variable, so the order is spelled out."""
+                h = h + v.assign_add(h % 3)
+                with tf.control_dependencies([h]):
+                    return h - other.assign(-other)
+
             before = v.read_value()
             with tf.control_dependencies([before]):
-                return before, repeat(n, lambda i, h: h + v.assign_add(h % 3) - other.assign(-other), before)
+                return before, repeat(n, step, before, parallel_iterations=1)
 
         function = wrap(fn)
         results = [function(tf.constant(4), other) for other in (w, w, v)]

@@ -30,6 +30,8 @@ _STOCK_OPS = types.SimpleNamespace(
     pow=tf.pow,
 )
 _ERRORS = (ValueError, tf.errors.OpError)
+_GRAPH_ERRORS = (*_ERRORS, AssertionError)
+"""TensorFlow fails an assertion of its own when it traces the gradient of some branches in loops."""
 
 
 def check(seed, steps, with_grappler=False, only="", large=False, **options):
@@ -124,12 +126,12 @@ class _Comparison:
         except _ERRORS:
             assert tally["calls"] > 1, "The program fails for the shapes that it was written for."
             tally["calls that are invalid"] += 1
-            with contextlib.suppress(*_ERRORS):  # It must not crash. The line that is at fault may be pruned.
+            with contextlib.suppress(*_GRAPH_ERRORS):  # It must not crash. The line that is at fault may be pruned.
                 self._run(self.optimized, arguments)
             return
         try:
             results = self._run(self.optimized, arguments)
-        except _ERRORS as error:
+        except _GRAPH_ERRORS as error:
             if not self._fails_alike(error, arguments):
                 raise
             tally["calls that fail as in graph mode"] += 1
@@ -148,7 +150,7 @@ class _Comparison:
     def _fails_alike(self, error, arguments):
         try:
             self._run(self.stock, arguments)
-        except _ERRORS as stock_error:
+        except _GRAPH_ERRORS as stock_error:
             return _cause(stock_error) == _cause(error)
         return False
 

@@ -47,7 +47,7 @@ def _term(w, x, used, depth):
         lambda: f"tf.tanh({inner()} + tf.cos({weight(width, width)} @ {weight(width, 1)} / {width})[:, 0])",
     ]
     if depth == 2 and w.chance(0.1):
-        if w.chance(0.5) and not w.unknown:  # With open sizes, TensorFlow may fail to trace this one's gradient.
+        if w.chance(0.5):
             return f"tf.cond(i % 2 == 0, lambda: {inner()}, lambda: {inner()})"
         return f"tf.while_loop(lambda j, h: j < i, lambda j, h: (j + 1, h / 2 + {inner()} / 2), (0, h))[1]"
     return w.rng.choice(forms)() if depth and w.chance(0.85) else w.rng.choice(["h", "c", "tf.tanh(row)"])

@@ -115,9 +115,9 @@ class Stage:
         """Whether all its sizes, strides and offsets are known before it runs."""
         numbers = list(self.loops)
         for buffer, offset, strides, bounds, _ in self.accesses:
-            numbers += buffer.size, offset, *strides
+            numbers += (buffer.size, offset, *strides)
             for bound in bounds:
-                numbers += bound.offset, *bound.strides, bound.limit
+                numbers += (bound.offset, *bound.strides, bound.limit)
         return not sizes.symbols(numbers)
 
     @property

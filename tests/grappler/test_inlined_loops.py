@@ -285,7 +285,7 @@ def test_rows_that_never_meet_go_through_the_loop_in_chunks(name, rows):
         return repeat(n, lambda i, h: tf.ensure_shape(step(i, h, x), x.shape), x)
 
     optimized = Optimized(fn, [COUNT, tf.TensorSpec([rows, 3])])
-    for n, count in ((5, rows or 32), (0, rows or 33), (4, rows or 5), (3, rows or 2500)):
+    for n, count in ((5, rows or 32), (0, rows or 33), (4, rows or 5), (2, rows or 1), (3, rows or 2500)):
         arguments = tf.constant(n), whole_numbers((count, 3))
         assert_same(optimized(*arguments), stock(fn)(*arguments))
         assert not optimized.fallbacks

@@ -23,7 +23,7 @@ from tf_ipu_ops.ir.sizes import Dim
 
 _CHUNKS = (128, 64, 32, 16, 8, 4, 2, 1)
 _MOST_OPEN_ROWS = 32
-"""A tensor with fewer rows than a chunk is left to the kernels."""
+"""Fewer rows take as long as a whole chunk does."""
 _FEWEST_ROWS_OF_PRODUCTS = 8
 _LONGEST_CODE = 1500
 

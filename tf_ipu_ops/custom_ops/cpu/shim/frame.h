@@ -71,7 +71,7 @@ class Frame {
     if (!spares[0].RefCountIsOne()) std::swap(spares[0], spares[1]);
     if (!spares[0].RefCountIsOne()) {
       tensorflow::TensorShape shape(cell.shape);
-      if (cell.is_cut) shape.set_dim(0, rows_);
+      if (cell.is_cut) shape.set_dim(0, std::max(rows_, routine_.chunk));
       spares[0] = Tensor(allocator_, Dtype(cell), shape);
     }
     registers_[index] = cell.is_cut ? std::exchange(spares[0], Tensor()) : spares[0];
@@ -79,6 +79,7 @@ class Frame {
     for (int64_t i = 0; data && i < (cell.is_cut ? frames_ : 1); ++i) {
       Copy</*to_frame=*/false>(cell, memory_ + i * pitch_, data + Skipped(cell, i));
     }
+    if (data && IsShort(cell)) registers_[index] = registers_[index].Slice(0, rows_);
     where_[index] = kBoth;
     return data;
   }
@@ -96,6 +97,7 @@ class Frame {
   struct Slot {
     std::array<Tensor, 2> spares;
     tensorflow::core::RefCountPtr<tensorflow::Var> variable;
+    std::vector<char> filled;
     int packings = 0;
   };
   struct Lock {
@@ -131,7 +133,7 @@ class Frame {
       if (!rows_ && routine_.cells[index].is_cut && registers_[index].dims()) rows_ = registers_[index].dim_size(0);
     }
     frames_ = routine_.chunk ? (rows_ + routine_.chunk - 1) / routine_.chunk : 1;
-    if (rows_ < routine_.chunk || frames_ > kMostBytes / pitch_) return false;
+    if (!frames_ || frames_ > kMostBytes / pitch_) return false;
     storage_ = Tensor(allocator_, tensorflow::DT_UINT8, {frames_ * pitch_});
     memory_ = static_cast<char*>(storage_.data());
     return memory_ && std::memset(memory_, 0, frames_ * pitch_);
@@ -154,7 +156,21 @@ class Frame {
   // The bytes of a tensor that lie before a frame's rows. The last frame repeats some of those before it.
   int64_t Skipped(const Cell& cell, int64_t frame) const {
     const int64_t chunk = routine_.chunk;
-    return cell.is_cut ? std::min(frame * chunk, rows_ - chunk) * (Bytes(cell) / chunk) : 0;
+    return cell.is_cut && frame ? std::min(frame * chunk, rows_ - chunk) * (Bytes(cell) / chunk) : 0;
+  }
+
+  bool IsShort(const Cell& cell) const { return cell.is_cut && rows_ < routine_.chunk; }
+
+  // The elements of a register's tensor. If it has fewer rows than a chunk, they are repeated to fill one.
+  char* Elements(int64_t index) {
+    const Cell& cell = routine_.cells[index];
+    char* data = static_cast<char*>(registers_[index].data());
+    if (!IsShort(cell)) return data;
+    std::vector<char>& filled = slots_[index].filled;
+    const int64_t bytes = Bytes(cell), given = bytes / routine_.chunk * rows_;
+    filled.resize(bytes);
+    for (int64_t i = 0; i < bytes; i += given) std::memcpy(&filled[i], data, std::min(given, bytes - i));
+    return filled.data();
   }
 
   bool Fits(const Cell& cell, const Tensor& x) const {
@@ -199,11 +215,11 @@ class Frame {
     } else if (!Fits(cell, x)) {
       return false;
     } else if (cell.holding == Holding::VALUE) {
-      char* data = static_cast<char*>(x.data());
+      char* data = Elements(index);
       EachFrame(team, [&](char* frame, int64_t i) { Copy</*to_frame=*/true>(cell, frame, data + Skipped(cell, i)); });
     } else {
       if (changes && !x.RefCountIsOne()) x = tensorflow::tensor::DeepCopy(x);
-      Point(cell, x.data());
+      Point(cell, Elements(index));
     }
     where_[index] = kBoth;
     return true;

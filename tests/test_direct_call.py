@@ -212,3 +212,20 @@ def test_new_shapes_take_the_trace_that_tensorflow_would():
     for shape in [(1, 2), (1, 3), (1, 4), (1, 2), (2, 2), (3, 3), (1, 5), (4, 4), (2,), (3,), (1, 2), (4,)] * 2:
         for x in (tf.ones(shape), np.ones(shape, "float32")):
             assert ours(x) == stock(x), shape
+
+
+def test_a_default_that_is_changed_takes_effect(matched):
+    factors, x = [2.0], tf.ones(())
+    scaled = tf.function(lambda x, factors=factors: x * factors[0])
+    with ipu.enabled():
+        assert [float(scaled(x)) for _ in range(3)] == [2, 2, 2]
+        assert len(matched) == 1
+        factors[0] = 3.0
+        assert float(scaled(x)) == 3
+
+
+def test_a_default_variable_is_not_taken_for_an_argument():
+    own, other = tf.Variable(2.0), tf.Variable(5.0)
+    product = tf.function(lambda a, b=own: a * b)
+    with ipu.enabled():
+        assert [float(product(a)) for a in (own, own, other, other, own)] == [4, 4, 10, 10, 4]

@@ -200,10 +200,12 @@ class _Arguments:
         self.leaves: list[Any] = []
         self._shapes: list[tuple[int, ...]] = []
         self._context = None
-        self._scalars_are_data = _has_input_signature(function)
+        self._scalars_are_data, defaults = _declared(function)
         outline = [compat.eager_function_context(), *map(self._describe, args)]
         if kwargs:
             outline += [(name, self._describe(kwargs[name])) for name in _in_input_order(function, kwargs)]
+        if defaults:
+            outline += map(self._trace_type, defaults)
         self.outline = tuple(outline)
         self.signature = self.outline, *self._shapes
 
@@ -229,19 +231,30 @@ class _Arguments:
             return kind
         if value is None or kind in _SCALARS:
             return kind, value
-        self._context = self._context or compat.trace_type.InternalTracingContext()
-        own_type = getattr(kind, "__tf_tracing_type__", None)
-        trace_type = own_type(value, self._context) if own_type else compat.trace_type.from_value(value, self._context)
+        trace_type = self._trace_type(value)
         self.leaves += trace_type.to_tensors(value)
         return trace_type
 
+    def _trace_type(self, value: Any) -> Any:
+        self._context = self._context or compat.trace_type.InternalTracingContext()
+        own_type = getattr(type(value), "__tf_tracing_type__", None)
+        return own_type(value, self._context) if own_type else compat.trace_type.from_value(value, self._context)
 
-def _has_input_signature(function: Any) -> bool:
-    """`function.input_signature` is worked out on every use."""
-    known = function.__dict__.get("_has_input_signature")
+
+def _declared(function: Any) -> tuple[bool, list[Any]]:
+    """Whether it has an input signature, which TensorFlow works out on every use, and the defaults that may vary."""
+    known: tuple[bool, list[Any]] | None = function.__dict__.get("_declared")
     if known is None:
-        known = function._has_input_signature = bool(getattr(function, "input_signature", None))
+        defaults = list(filter(_may_vary, getattr(function, "_default_values", {}).values()))
+        known = function._declared = bool(getattr(function, "input_signature", None)), defaults
     return known
+
+
+def _may_vary(default: Any) -> bool:
+    """A list can be changed between calls, and a variable has another trace if it is also given as an argument."""
+    if type(default) is tuple:
+        return any(map(_may_vary, default))
+    return tf.nest.is_nested(default) or hasattr(type(default), "__tf_tracing_type__")
 
 
 def _in_input_order(function: Any, kwargs: dict[str, Any]) -> list[str]:

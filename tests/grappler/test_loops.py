@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -379,3 +380,25 @@ def test_a_loop_that_calls_a_function_by_name_stays_with_tensorflow():
     optimized = Optimized(lambda n, x: repeat(n, lambda i, h: tf.reshape(doubled(h), [2]) - 1, x))
     assert_same(optimized(tf.constant(3), tf.constant([2.0, 3.0])), tf.constant([9.0, 17.0]))
     assert any("calls a function that is not inlined" in refusal.reason for refusal in optimized.report.declined)
+
+
+def test_a_loop_that_waits_does_not_hold_up_the_op_that_ends_its_wait():
+    stop, asked = tf.Variable(True), tf.Variable(0.0)
+
+    def handshake(text):
+        turns = tf.while_loop(lambda _: ~stop, lambda i: (i + 1,), (0,))
+        return turns, asked.assign(tf.strings.to_number(tf.strings.join([text, text])))
+
+    function = grappler.optimize(tf.autograph.experimental.do_not_convert(handshake))
+    for _ in range(3000):  # TensorFlow's executor learns that the loop is quick.
+        function(tf.constant("1"))
+    stop.assign(False)
+    thread = threading.Thread(target=function, args=[tf.constant("2")], daemon=True)
+    thread.start()
+    deadline = time.monotonic() + 30
+    while asked.numpy() != 22 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    answer = asked.numpy()
+    stop.assign(True)
+    thread.join()
+    assert answer == 22

@@ -18,6 +18,7 @@ from tf_ipu_ops.grappler import marks
 from tf_ipu_ops.grappler.analysis import loops
 from tf_ipu_ops.grappler.analysis.branches import find_branches
 from tf_ipu_ops.grappler.analysis.nesting import SWITCHES, Choice, Loop, Step, following
+from tf_ipu_ops.grappler.analysis.waiting import may_block
 from tf_ipu_ops.grappler.graph import Graph, Node, Output, attribute_value, carried, constant_node
 from tf_ipu_ops.grappler.lowering import RULES
 from tf_ipu_ops.grappler.options import Options
@@ -114,6 +115,7 @@ def _enclose(graph: Graph, enclosure: loops.Enclosure, replacements: dict[Node, 
     loop, report = writer.finish(
         graph.unique_name(f"{enclosure.name}/loop"), first.device, inputs, controls, graph.threads
     )
+    loop.attributes = {**loop.attributes, "_polls": attribute_value(any(map(may_block, enclosure.nodes)))}
     replacements.update({node: _identity(node, node.name, loop.output(i)) for i, node in enumerate(exits)})
     record.loops.append(report)
     return [loop, *anchors, *states, *constants.values()]

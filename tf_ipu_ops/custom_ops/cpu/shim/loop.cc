@@ -193,12 +193,13 @@ class LoopRun {
   Team alone_{nullptr};
 };
 
-class LoopOp : public OpKernel {
+class LoopOp : public AsyncOpKernel {
  public:
-  explicit LoopOp(OpKernelConstruction* construction) : OpKernel(construction) {
+  explicit LoopOp(OpKernelConstruction* construction) : AsyncOpKernel(construction) {
     std::string serialized;
     OP_REQUIRES_OK(construction, ParseRoutine(GetNodeAttrString(def(), "routine"), &routine_, &serialized, &code_));
     TryGetNodeAttr(def(), "_packed", &packed_);
+    TryGetNodeAttr(def(), "_polls", &polls_);
     GraphDef graph;
     OP_REQUIRES(construction, graph.ParseFromString(serialized) && Fits(graph.node(0)),
                 absl::InvalidArgumentError("The `routine` attribute was made for other operands."));
@@ -206,8 +207,14 @@ class LoopOp : public OpKernel {
   }
 
   void Compute(OpKernelContext* context) override {
-    OP_REQUIRES_OK(context, LoopRun(routine_, code_.get(), nodes_, context).Run(packed_));
+    // OP_REQUIRES_OK would abort an asynchronous op.
+    context->SetStatus(LoopRun(routine_, code_.get(), nodes_, context).Run(packed_));
   }
+
+  // The executor runs an op that has been quick so far ahead of others on one thread, but never times one that is
+  // asynchronous. A loop that polls a variable may be waiting for just those others.
+  AsyncOpKernel* AsAsync() override { return polls_ ? this : nullptr; }
+  void ComputeAsync(OpKernelContext* context, DoneCallback done) override { Compute(context), done(); }
 
   // A routine that only makes or stacks a list is not worth waking a thread for.
   bool IsExpensive() override { return routine_.instructions.size() > 1; }
@@ -246,6 +253,7 @@ class LoopOp : public OpKernel {
   Routine routine_;
   std::shared_ptr<const char> code_;
   std::vector<int32_t> packed_;
+  bool polls_ = false;
   std::vector<LoopNode> nodes_;
 };
 

@@ -102,10 +102,9 @@ def _band_outputs(product: Contraction, reader: Stage, window: _Window, costs: C
     if window.lines * line_bytes <= costs.resident_bytes:
         return 0
     for outputs in (n for n in reversed(range(1, count)) if count % n == 0):
-        if window.band(outputs) * line_bytes <= costs.resident_bytes and costs.is_balanced(
-            window.images * (count // outputs)
-        ):
-            repeated = window.band(outputs) * (count // outputs) / window.lines - 1
+        bands, lines = count // outputs, window.band(outputs)
+        if lines * line_bytes <= costs.resident_bytes and costs.is_balanced(window.images * bands):
+            repeated = lines * bands / window.lines - 1
             spared = (costs.many(image.bytes) - costs.threads * costs.resident_bytes) / MEMORY_BYTES_PER_CYCLE
             return outputs if repeated * costs.many(costs.cycles([product])) / 2 < spared else 0
     return 0

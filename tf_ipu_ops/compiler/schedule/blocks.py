@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from typing import NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 from tf_ipu_ops.compiler.costs import CHUNK_CYCLES, CHUNKS_PER_THREAD, REUSE_ROWS, Costs
 from tf_ipu_ops.compiler.machine import LINE
@@ -114,11 +114,8 @@ def _grid(phase: Phase, widest: Dim, cycles: Dim, costs: Costs) -> rows.Factors:
         if row_bytes <= costs.machine.l1 and row_cycles <= 3 * CHUNK_CYCLES:
             break
         is_enough = costs.is_balanced(count) or (rank > 1 and not isinstance(count, int))
-        if (
-            isinstance(count, int)
-            and costs.many(inner) < REUSE_ROWS // 4
-            and any(_is_heavy(x, costs) for x in products)
-        ):
+        is_short = costs.many(inner) < REUSE_ROWS // 4 and any(_is_heavy(stage, costs) for stage in products)
+        if is_short and isinstance(count, int):
             is_enough |= count >= 2 * costs.threads  # Blocks so short would lose more than idle threads do.
         if products and is_enough and row_bytes <= costs.resident_bytes:
             is_line = rank == len(phase.factors) - 1 > 1 and any(stage.reads[0].bounds for stage in products)
@@ -133,6 +130,17 @@ def _is_heavy(product: Stage, costs: Costs) -> bool:
     return not weight.varies(0) and costs.many(weight.buffer.bytes) > costs.resident_bytes
 
 
+def _reuses(products: Sequence[Contraction], rank: int, costs: Costs) -> Iterator[tuple[int, Dim]]:
+    """For the products that decide a block's length: how many rows each wants, and how many one of the grid's holds."""
+    heaviest = max(products, key=lambda stage: costs.many(stage.work))
+    for product in (stage for stage in products if stage is heaviest or _is_heavy(stage, costs)):
+        weight = product.reads[1]
+        if weight.strides[rank - 1] == 0 or product.writes[0].strides[rank - 1] == 0:
+            inner = (i for i in range(rank, product.divisible) if weight.strides[i] == 0 or i in product.summed)
+            wanted = REUSE_ROWS if product is heaviest else 2 * REUSE_ROWS // 3
+            yield wanted, sizes.product(product.loops[i] for i in inner)
+
+
 def _in_rows(phase: Phase, private: Sequence[Buffer], costs: Costs) -> BlockedPhase:
     cycles, widest = costs.cycles(phase.stages), widest_bytes(phase.stages, costs)
     grid = _grid(phase, widest, cycles, costs)
@@ -143,14 +151,8 @@ def _in_rows(phase: Phase, private: Sequence[Buffer], costs: Costs) -> BlockedPh
     block: Dim = (costs.block_bytes if is_reread else costs.streamed_block_bytes) // row_bytes
     granule = maximum(1, 4 * LINE // row_bytes)
     products = [stage for stage in stages if isinstance(stage, Contraction)]
-    if products and grid:
-        heaviest = max(products, key=lambda stage: costs.many(stage.work))
-        for product in (stage for stage in products if stage is heaviest or _is_heavy(stage, costs)):
-            weight, reuse = product.reads[1], REUSE_ROWS if product is heaviest else 2 * REUSE_ROWS // 3
-            if weight.strides[rank - 1] == 0 or product.writes[0].strides[rank - 1] == 0:
-                inner = (i for i in range(rank, product.divisible) if weight.strides[i] == 0 or i in product.summed)
-                height = sizes.product(product.loops[i] for i in inner)
-                block, granule = maximum(block, reuse // height), maximum(granule, REUSE_ROWS // 4 // height)
+    for reuse, height in _reuses(products, rank, costs) if products and grid else ():
+        block, granule = maximum(block, reuse // height), maximum(granule, REUSE_ROWS // 4 // height)
     scratch = {buffer: sizes.exactly(buffer.bytes, count) for buffer in private}
     block = divide_up(maximum(block, 1), granule) * granule
     block = maximum(1, minimum(block, costs.scratch_bytes // (sum(place_scratch(stages, scratch)[1]) + 1)))
